@@ -1,0 +1,1 @@
+target_sources(atoll PRIVATE tensor.cc)

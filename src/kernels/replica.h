@@ -1,0 +1,96 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+
+#include "atoll/tensor.h"
+#include "base/thread_pool.h"
+
+namespace libatoll::kernels {
+
+/// One outer step on the mean update d, which is start minus end:
+///
+///     with momentum:  m = momentum * m + d;  shared -= lr * (d + momentum * m)
+///     plain:          shared -= d, and m stays as it is
+struct OuterStep {
+  bool plain = true;
+  float lr = 1;
+  float momentum = 0;
+};
+
+enum class Verdict : std::uint8_t {
+  ok,
+  non_finite,  ///< The update holds NaN or infinity.
+  overflow,    ///< It is finite, but the step would leave float32 or the parameter's dtype.
+};
+
+/// The most bytes that a chunk takes on the wire.
+inline constexpr std::size_t kMaxChunkBytes = 128 << 10;
+
+/// A peer's copy of the shared model and the outer momentum, both float32, and the two fused
+/// passes of a round over them: encode() before the exchange, apply() after the commit.
+///
+/// An update travels in chunks. Their number and sizes depend only on the parameters' sizes and on
+/// the compression, and every result has the same bits on every processor.
+///
+/// Pointers given to or taken from a replica are host memory, wherever the parameters live. One
+/// thread calls it at a time.
+class Replica {
+ public:
+  virtual ~Replica() = default;
+
+  /// Says where the parameters are now. Their dtypes and sizes never change.
+  virtual void bind(std::span<const TensorView> parameters) = 0;
+
+  /// shared = parameters, momentum = 0. Returns false if a parameter is not finite in float32.
+  virtual bool capture() = 0;
+  /// parameters = shared.
+  virtual void restore() = 0;
+  /// Whether any parameter differs from what restore() would write.
+  virtual bool moved() = 0;
+  /// Sets the parameters' bits aside and restores the shared model; swap_out() undoes that,
+  /// whatever was written to the parameters meanwhile. No other call may come between, but bind().
+  virtual void swap_in() = 0;
+  virtual void swap_out() = 0;
+
+  virtual std::size_t chunks() const = 0;
+  virtual std::size_t chunk_bytes(std::size_t chunk) const = 0;
+
+  /// Opens an attempt at a round, and forgets any earlier one. Until apply(), the parameters, the
+  /// shared model and the momentum stay untouched. `contribute` says whether encode() will follow.
+  virtual void begin(const OuterStep& step, bool contribute) = 0;
+
+  /// Writes a chunk of this peer's update: what restore() wrote, minus the parameters now. The
+  /// verdict is on the step that this update would make alone; unless it is ok, `wire` is junk.
+  virtual Verdict encode(std::size_t chunk, std::byte* wire) = 0;
+
+  /// Makes a chunk of the result: the encoded sum of weights[i] * updates[i], in that order.
+  virtual void combine(std::size_t chunk, std::span<const std::byte* const> updates,
+                       std::span<const float> weights) = 0;
+  /// A chunk that combine() made. Valid until the next begin().
+  virtual const std::byte* result(std::size_t chunk) const = 0;
+  /// Takes a chunk of the result that another peer made.
+  virtual void receive(std::size_t chunk, const std::byte* wire) = 0;
+
+  /// Once every chunk of the result is here: whether apply() would leave everything finite.
+  virtual bool result_is_safe() = 0;
+  /// Makes the step and writes the new shared model to the parameters.
+  virtual void apply() = 0;
+
+  /// Names the bits of the shared model and the momentum. apply() computes it in its own pass.
+  virtual std::uint64_t fingerprint() = 0;
+
+  /// The shared model and the momentum as one run of bytes, the same on every peer.
+  virtual std::size_t state_bytes() const = 0;
+  virtual void read_state(std::size_t offset, std::span<std::byte> to) = 0;
+  virtual void write_state(std::size_t offset, std::span<const std::byte> from) = 0;
+};
+
+/// A replica for floating-point parameters that all live in one place, already bound to them.
+/// There may be none, and some may be empty. The pool must outlive it.
+std::unique_ptr<Replica> make_replica(std::span<const TensorView> parameters,
+                                      Compression compression, ThreadPool& pool);
+
+}  // namespace libatoll::kernels
