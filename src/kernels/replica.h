@@ -52,6 +52,7 @@ class Replica {
   virtual bool moved() = 0;
   /// Sets the parameters' bits aside and restores the shared model; swap_out() undoes that,
   /// whatever was written to the parameters meanwhile. No other call may come between, but bind().
+  /// They are kept in the memory of a result that has been applied, so result() ends here.
   virtual void swap_in() = 0;
   virtual void swap_out() = 0;
 
@@ -74,7 +75,7 @@ class Replica {
   /// Takes a chunk of the result that another peer made.
   virtual void receive(std::size_t chunk, const std::byte* wire) = 0;
 
-  /// Once every chunk of the result is here: whether apply() would leave everything finite.
+  /// Whether every chunk of the result is here, and apply() would leave everything finite.
   virtual bool result_is_safe() = 0;
   /// Makes the step and writes the new shared model to the parameters.
   virtual void apply() = 0;
@@ -88,9 +89,17 @@ class Replica {
   virtual void write_state(std::size_t offset, std::span<const std::byte> from) = 0;
 };
 
+/// Where a replica of GPU parameters keeps the shared model and the momentum.
+enum class Residence : std::uint8_t {
+  automatic,  ///< On the device if they take at most half of its free memory, else on the host.
+  device,
+  host,  ///< In pinned memory: a round then moves them over the bus.
+};
+
 /// A replica for floating-point parameters that all live in one place, already bound to them.
 /// There may be none, and some may be empty. The pool must outlive it.
 std::unique_ptr<Replica> make_replica(std::span<const TensorView> parameters,
-                                      Compression compression, ThreadPool& pool);
+                                      Compression compression, ThreadPool& pool,
+                                      Residence residence = Residence::automatic);
 
 }  // namespace libatoll::kernels

@@ -1,0 +1,175 @@
+// What the passes do to one block. Highway compiles this file once for each target.
+
+#if defined(ATOLL_KERNELS_CPU_BLOCKS_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef ATOLL_KERNELS_CPU_BLOCKS_INL_H
+#undef ATOLL_KERNELS_CPU_BLOCKS_INL_H
+#else
+#define ATOLL_KERNELS_CPU_BLOCKS_INL_H
+#endif
+
+#include <array>
+
+#include "kernels/codec.h"
+#include "kernels/cpu/lanes-inl.h"
+#include "kernels/fingerprint.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace libatoll::kernels::cpu::HWY_NAMESPACE {
+
+/// Writes the update of a parameter that has `count` values from here on, and returns its peak.
+template <class T>
+HWY_INLINE Magnitude subtract(const float* shared, const std::byte* parameter, std::size_t count,
+                              float* HWY_RESTRICT update) {
+  if (HWY_UNLIKELY(count < kBlock)) {
+    Magnitude peak = 0;
+    for (std::size_t i = 0; i < kBlock; ++i) {
+      update[i] = i < count ? widen(narrow<T>(shared[i])) - widen(read<T>(parameter, i)) : 0;
+      peak = larger(peak, magnitude(update[i]));
+    }
+    return peak;
+  }
+  Ints peaks = hn::Zero(kInts);
+#pragma GCC unroll 4
+  for (std::size_t i = 0; i < kBlock; i += kLanes) {
+    const Floats start = as_stored<T>(hn::Load(kFloats, shared + i));
+    const Floats difference = hn::Sub(start, load_floats<T>(parameter, i));
+    hn::Store(difference, kFloats, update + i);
+    peaks = raise_peaks(peaks, difference);
+  }
+  return peak_of(peaks);
+}
+
+/// Writes a block of the shared model to a parameter that has `count` values from here on.
+template <class T>
+HWY_INLINE void write_back(const float* shared, std::byte* parameter, std::size_t count) {
+  HWY_ALIGN std::byte cast[kBlock * sizeof(T)];
+  const auto* from = reinterpret_cast<const std::byte*>(shared);
+  if constexpr (!std::is_same_v<T, float>) {
+    for (std::size_t i = 0; i < kBlock; i += kLanes) {
+      store_floats<T>(hn::Load(kFloats, shared + i), cast, i);
+    }
+    from = cast;
+  }
+  // PyTorch aligns to a whole vector, but malloc and NumPy only to 16 bytes.
+  const hn::CappedTag<std::uint32_t, 4> narrow_tag;
+  if (count >= kBlock && can_stream(kWords, parameter)) {
+    stream(kWords, parameter, from, sizeof cast);
+  } else if (count >= kBlock && can_stream(narrow_tag, parameter)) {
+    stream(narrow_tag, parameter, from, sizeof cast);
+  } else {
+    std::memcpy(parameter, from, HWY_MIN(count, kBlock) * sizeof(T));
+  }
+}
+
+inline HWY_NOINLINE void poison(const Chunk& chunk, std::byte* wire, std::size_t block) {
+  for (std::size_t i = 0; i < kBlock * value_bytes(chunk.codec) / sizeof kPoison; ++i) {
+    write(kPoison, wire + chunk.values_at(block), i);
+  }
+  if (is_scaled(chunk.codec)) write(kQuietNaN, wire + chunk.scale_at(block));
+}
+
+/// Encodes a block of values that have this peak. It may change them.
+template <Compression kCodec>
+HWY_INLINE void pack(float* HWY_RESTRICT values, Magnitude peak, const Chunk& chunk,
+                     std::byte* wire, std::size_t block) {
+  if (HWY_UNLIKELY(peak > ceiling_of(kCodec))) {
+    if (peak >= kInfinite) return poison(chunk, wire, block);
+    peak = ceiling_of(kCodec);
+    for (std::size_t i = 0; i < kBlock; ++i) values[i] = clamp_to(values[i], from_bits(peak));
+  }
+  const Scale scale = scale_for(kCodec, peak);
+  if (HWY_UNLIKELY(scale.boost != 1)) {
+    for (std::size_t i = 0; i < kBlock; ++i) values[i] *= scale.boost;
+  }
+  if constexpr (is_scaled(kCodec)) write(scale.scale, wire + chunk.scale_at(block));
+  std::byte* const to = wire + chunk.values_at(block);
+  const Floats inverse = hn::Set(kFloats, scale.inverse);
+#pragma GCC unroll 4
+  for (std::size_t i = 0; i < kBlock; i += kLanes) {
+    const Floats x = hn::Load(kFloats, values + i);
+    if constexpr (kCodec == Compression::none) {
+      store_floats<float>(x, to, i);
+    } else if constexpr (kCodec == Compression::bf16) {
+      store_floats<BFloat>(x, to, i);
+    } else if constexpr (kCodec == Compression::fp16) {
+      store_floats<Half>(hn::Mul(x, inverse), to, i);
+    } else {
+      const Floats rounded = hn::Add(hn::Mul(x, inverse), hn::Set(kFloats, kRounder));
+      const Tag<std::uint8_t> tag;
+      store(hn::TruncateTo(tag, hn::BitCast(kWords, rounded)), tag, to, i);
+    }
+  }
+}
+
+/// Decodes one block.
+template <Compression kCodec>
+class Unpacker {
+ public:
+  HWY_INLINE Unpacker(const Chunk& chunk, const std::byte* wire, std::size_t block)
+      : values_(wire + chunk.values_at(block)),
+        scale_(
+            hn::Set(kFloats, is_scaled(kCodec) ? read<float>(wire + chunk.scale_at(block)) : 1)) {}
+
+  HWY_INLINE Floats at(std::size_t i) const {
+    if constexpr (kCodec == Compression::none) {
+      return load_floats<float>(values_, i);
+    } else if constexpr (kCodec == Compression::bf16) {
+      return load_floats<BFloat>(values_, i);
+    } else if constexpr (kCodec == Compression::fp16) {
+      return hn::Mul(load_floats<Half>(values_, i), scale_);
+    } else {
+      const Ints whole = hn::PromoteTo(kInts, load(Tag<std::int8_t>(), values_, i));
+      return hn::Mul(hn::ConvertTo(kFloats, whole), scale_);
+    }
+  }
+
+ private:
+  const std::byte* values_;
+  Floats scale_;
+};
+
+// One more than a block, since a load one key further on puts the odd keys in the even lanes.
+alignas(kCacheLine) inline constexpr auto kKeys = [] {
+  std::array<std::uint32_t, kBlock + 1> keys{};
+  for (std::size_t i = 0; i < kBlock; ++i) keys[i] = key_at(i);
+  return keys;
+}();
+
+/// Makes the Digest of an array from its values, as they pass through registers.
+class Digester {
+ public:
+  HWY_INLINE explicit Digester(Array array)
+      : sums_(hn::Zero(SumTag())), peaks_(hn::Zero(kInts)), array_(array) {}
+
+  /// Takes values `i` and on of the current block.
+  HWY_INLINE void add(Floats x, std::size_t i) {
+    const auto words = hn::BitCast(kWords, x);
+    auto products = hn::MulEven(words, hn::Load(kWords, &kKeys[i]));
+#if HWY_TARGET != HWY_SCALAR
+    const auto odd = hn::BitCast(kWords, hn::ShiftRight<32>(hn::BitCast(SumTag(), words)));
+    products = hn::Add(products, hn::MulEven(odd, hn::LoadU(kWords, &kKeys[i + 1])));
+#endif
+    sums_ = hn::Add(sums_, products);
+    peaks_ = raise_peaks(peaks_, x);
+  }
+
+  HWY_INLINE void end_block(std::size_t block) {
+    hash_ += block_hash(hn::GetLane(hn::SumOfLanes(SumTag(), sums_)), block, array_);
+    sums_ = hn::Zero(SumTag());
+  }
+
+  HWY_INLINE Digest digest() const { return {hash_, peak_of(peaks_)}; }
+
+ private:
+  using SumTag = hn::ScalableTag<std::uint64_t>;
+
+  hn::Vec<SumTag> sums_;
+  Ints peaks_;
+  std::uint64_t hash_ = 0;
+  Array array_;
+};
+
+}  // namespace libatoll::kernels::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

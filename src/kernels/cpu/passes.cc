@@ -1,0 +1,272 @@
+#include "kernels/cpu/passes.h"
+
+#include "kernels/cpu/targets.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "kernels/cpu/passes.cc"
+#include <hwy/foreach_target.h>
+
+#include "kernels/cpu/blocks-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace libatoll::kernels::cpu::HWY_NAMESPACE {
+namespace {
+
+// Hardware prefetchers stop at every small page, and do not run far enough ahead for one core to
+// fill its share of the memory bus.
+constexpr std::size_t kBlocksAhead = 4;
+
+// Takes the address as a number, since it may lie past the end of the array.
+template <std::size_t kBlockBytes>
+HWY_INLINE void prefetch_after(const void* block) {
+  const auto ahead = reinterpret_cast<std::uintptr_t>(block) + kBlocksAhead * kBlockBytes;
+#pragma GCC unroll 16
+  for (std::size_t i = 0; i < kBlockBytes; i += kCacheLine) {
+    __builtin_prefetch(reinterpret_cast<const void*>(ahead + i));  // NOLINT(*-no-int-to-ptr)
+  }
+}
+
+// A copy whose codec the compiler knows, and which no store through a byte pointer can change.
+template <Compression kCodec>
+HWY_INLINE Chunk pinned(const Chunk& chunk) {
+  return {kCodec, chunk.first, chunk.end};
+}
+
+template <Compression kCodec, class T>
+HWY_NOINLINE Magnitude encode_as(const Segment parameter, const float* shared, const Chunk& where,
+                                 std::byte* wire) {
+  const Chunk chunk = pinned<kCodec>(where);
+  const std::byte* values = parameter.data;
+  Magnitude all = 0;
+  for (std::size_t block = parameter.first; block < parameter.end(); ++block) {
+    prefetch_after<kBlock * sizeof(float)>(shared + block * kBlock);
+    prefetch_after<kBlock * sizeof(T)>(values);
+    HWY_ALIGN float update[kBlock];
+    const Magnitude peak =
+        subtract<T>(shared + block * kBlock, values, parameter.count_from(block), update);
+    pack<kCodec>(update, peak, chunk, wire, block);
+    all = larger(all, peak);
+    values += kBlock * sizeof(T);
+  }
+  return all;
+}
+
+template <Compression kCodec>
+HWY_NOINLINE Magnitude combine_as(std::span<const std::byte* const> updates,
+                                  std::span<const float> weights, const Chunk& where,
+                                  std::size_t first, std::size_t end, std::byte* wire) {
+  const Chunk chunk = pinned<kCodec>(where);
+  constexpr std::size_t kBytes = kBlock * value_bytes(kCodec);
+  Magnitude all = 0;
+  for (std::size_t block = first; block < end; ++block) {
+    prefetch_after<kBytes>(wire + chunk.values_at(block));
+    HWY_ALIGN float sum[kBlock];
+    Ints peaks = hn::Zero(kInts);
+    for (std::size_t k = 0; k < updates.size(); ++k) {
+      prefetch_after<kBytes>(updates[k] + chunk.values_at(block));
+      const Unpacker<kCodec> update(chunk, updates[k], block);
+      const Floats weight = hn::Set(kFloats, weights[k]);
+      const bool last = k + 1 == updates.size();
+#pragma GCC unroll 4
+      for (std::size_t i = 0; i < kBlock; i += kLanes) {
+        Floats x = hn::Mul(weight, update.at(i));
+        if (k > 0) x = hn::Add(hn::Load(kFloats, sum + i), x);
+        if (last) peaks = raise_peaks(peaks, x);
+        hn::Store(x, kFloats, sum + i);
+      }
+    }
+    Magnitude peak = peak_of(peaks);
+    if (HWY_UNLIKELY(peak >= kInfinite)) {
+      peak = 0;
+      for (std::size_t i = 0; i < kBlock; ++i) {
+        if (magnitude(sum[i]) >= kInfinite) {
+          sum[i] =
+              wide_weighted_sum(where, updates.data(), weights.data(), updates.size(), block, i);
+        }
+        peak = larger(peak, magnitude(sum[i]));
+      }
+    }
+    pack<kCodec>(sum, peak, chunk, wire, block);
+    all = larger(all, peak);
+  }
+  return all;
+}
+
+// The bound comes from the very bytes that are kept, whatever happens to the source meanwhile.
+template <Compression kCodec>
+HWY_NOINLINE Magnitude receive_as(const Chunk& chunk, const std::byte* from, std::byte* to) {
+  const std::size_t bytes = chunk.values_at(chunk.end);
+  Ints peaks = hn::Zero(kInts);
+  for (std::size_t i = 0; i < bytes / sizeof(float); i += kLanes) {
+    const auto words = load(kWords, from, i);
+    hn::Stream(words, kWords, reinterpret_cast<std::uint32_t*>(to) + i);
+    if (value_bytes(kCodec) >= 2) peaks = raise_peaks(peaks, hn::BitCast(kFloats, words));
+    if (value_bytes(kCodec) == 2) {
+      peaks = raise_peaks(peaks, hn::BitCast(kFloats, hn::ShiftLeft<16>(words)));
+    }
+  }
+  hwy::FlushStream();
+  if (!is_scaled(kCodec)) return peak_of(peaks);
+
+  Magnitude scale = 0;
+  for (std::size_t i = 0; i < chunk.end - chunk.first; ++i) {
+    const auto bits = read<std::uint32_t>(from + bytes, i);
+    write(bits, to + bytes, i);
+    scale = larger(scale, magnitude(from_bits(bits)));
+  }
+  const Half half{static_cast<std::uint16_t>(peak_of(peaks) >> 16)};
+  return magnitude((kCodec == Compression::int8 ? 128 : widen(half)) * from_bits(scale));
+}
+
+HWY_INLINE void write_block(const float* shared, const Segment& parameter, std::size_t block) {
+  const float* from = shared + block * kBlock;
+  std::byte* to = parameter.data_at(block);
+  const std::size_t count = parameter.count_from(block);
+  if (parameter.dtype == DType::float32) return write_back<float>(from, to, count);
+  if (parameter.dtype == DType::bfloat16) return write_back<BFloat>(from, to, count);
+  if (parameter.dtype == DType::float16) return write_back<Half>(from, to, count);
+  write_back<double>(from, to, count);
+}
+
+template <Compression kCodec, bool kPlain>
+HWY_NOINLINE Digests apply_as(const OuterStep& step, const Chunk& where, const std::byte* wire,
+                              float* shared, float* momentum, const Segment parameter) {
+  const Chunk chunk = pinned<kCodec>(where);
+  const Floats lr = hn::Set(kFloats, step.lr);
+  const Floats decay = hn::Set(kFloats, step.momentum);
+  Digester of_shared(Array::shared);
+  Digester of_momentum(Array::momentum);
+  for (std::size_t block = parameter.first; block < parameter.end(); ++block) {
+    float* const s = shared + block * kBlock;
+    float* const m = momentum + block * kBlock;
+    prefetch_after<kBlock * value_bytes(kCodec)>(wire + chunk.values_at(block));
+    prefetch_after<kBlock * sizeof(float)>(s);
+    if (!kPlain) prefetch_after<kBlock * sizeof(float)>(m);
+    const Unpacker<kCodec> update(chunk, wire, block);
+#pragma GCC unroll 2
+    for (std::size_t i = 0; i < kBlock; i += kLanes) {
+      Floats change = update.at(i);
+      if constexpr (!kPlain) {
+        const Floats velocity = hn::Add(hn::Mul(decay, hn::Load(kFloats, m + i)), change);
+        hn::Store(velocity, kFloats, m + i);
+        of_momentum.add(velocity, i);
+        change = hn::Mul(lr, hn::Add(change, hn::Mul(decay, velocity)));
+      }
+      const Floats next = hn::Sub(hn::Load(kFloats, s + i), change);
+      hn::Store(next, kFloats, s + i);
+      of_shared.add(next, i);
+    }
+    of_shared.end_block(block);
+    if (!kPlain) of_momentum.end_block(block);
+    write_block(shared, parameter, block);
+  }
+  hwy::FlushStream();
+  return {of_shared.digest(), of_momentum.digest()};
+}
+
+template <class T>
+HWY_NOINLINE void capture_as(const Segment parameter, float* shared) {
+  float* const to = shared + parameter.first * kBlock;
+  std::size_t i = 0;
+  for (; i + kLanes <= parameter.count; i += kLanes) {
+    hn::Store(load_floats<T>(parameter.data, i), kFloats, to + i);
+  }
+  for (; i < parameter.count; ++i) to[i] = widen(read<T>(parameter.data, i));
+  for (; i % kBlock != 0; ++i) to[i] = 0;
+}
+
+template <class T>
+HWY_NOINLINE bool differs_as(const float* shared, const Segment parameter) {
+  for (std::size_t block = parameter.first; block < parameter.end(); ++block) {
+    HWY_ALIGN std::byte cast[kBlock * sizeof(T)];
+    for (std::size_t i = 0; i < kBlock; i += kLanes) {
+      store_floats<T>(hn::Load(kFloats, shared + block * kBlock + i), cast, i);
+    }
+    const std::size_t bytes = std::min(kBlock, parameter.count_from(block)) * sizeof(T);
+    if (std::memcmp(cast, parameter.data_at(block), bytes) != 0) return true;
+  }
+  return false;
+}
+
+void restore(const float* shared, const Segment& parameter) {
+  for (std::size_t block = parameter.first; block < parameter.end(); ++block) {
+    write_block(shared, parameter, block);
+  }
+  hwy::FlushStream();
+}
+
+Digest digest(const float* array, Array which, const Chunk& chunk) {
+  Digester digester(which);
+  for (std::size_t block = chunk.first; block < chunk.end; ++block) {
+    for (std::size_t i = 0; i < kBlock; i += kLanes) {
+      digester.add(hn::Load(kFloats, array + block * kBlock + i), i);
+    }
+    digester.end_block(block);
+  }
+  return digester.digest();
+}
+
+}  // namespace
+}  // namespace libatoll::kernels::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+// This part only picks among the loops above, so it needs no instruction set of its own.
+namespace libatoll::kernels::cpu::HWY_NAMESPACE {
+namespace {
+
+Magnitude encode(const Segment& parameter, const float* shared, const Chunk& chunk,
+                 std::byte* wire) {
+  return with_codec(chunk.codec, [&]<class Codec>(Codec) {
+    return with_float_type(parameter.dtype, [&]<class T>(T) {
+      return encode_as<Codec::value, T>(parameter, shared, chunk, wire);
+    });
+  });
+}
+
+Magnitude combine(std::span<const std::byte* const> updates, std::span<const float> weights,
+                  const Chunk& chunk, std::size_t first, std::size_t end, std::byte* wire) {
+  return with_codec(chunk.codec, [&]<class Codec>(Codec) {
+    return combine_as<Codec::value>(updates, weights, chunk, first, end, wire);
+  });
+}
+
+Magnitude receive(const Chunk& chunk, const std::byte* from, std::byte* to) {
+  return with_codec(chunk.codec,
+                    [&]<class Codec>(Codec) { return receive_as<Codec::value>(chunk, from, to); });
+}
+
+Digests apply(const OuterStep& step, const Chunk& chunk, const std::byte* wire, float* shared,
+              float* momentum, const Segment& parameter) {
+  return with_codec(chunk.codec, [&]<class Codec>(Codec) {
+    const auto loop = step.plain ? apply_as<Codec::value, true> : apply_as<Codec::value, false>;
+    return loop(step, chunk, wire, shared, momentum, parameter);
+  });
+}
+
+void capture(const Segment& parameter, float* shared) {
+  with_float_type(parameter.dtype, [&]<class T>(T) { capture_as<T>(parameter, shared); });
+}
+
+bool differs(const float* shared, const Segment& parameter) {
+  return with_float_type(parameter.dtype,
+                         [&]<class T>(T) { return differs_as<T>(shared, parameter); });
+}
+
+const Passes* table() {
+  static constexpr Passes kTable{encode,  combine, receive, apply,
+                                 capture, restore, differs, digest};
+  return &kTable;
+}
+
+}  // namespace
+}  // namespace libatoll::kernels::cpu::HWY_NAMESPACE
+
+#if HWY_ONCE
+namespace libatoll::kernels::cpu {
+
+HWY_EXPORT(table);
+
+const Passes& passes() { return *HWY_DYNAMIC_DISPATCH(table)(); }
+
+}  // namespace libatoll::kernels::cpu
+#endif

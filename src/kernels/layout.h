@@ -1,0 +1,83 @@
+#pragma once
+
+#include <algorithm>
+#include <span>
+#include <vector>
+
+#include "kernels/codec.h"
+
+namespace libatoll::kernels {
+
+/// Consecutive values of one parameter, which start a block of the model.
+struct Segment {
+  std::byte* data;
+  std::size_t count;
+  std::size_t first;  ///< The block that they start.
+  DType dtype;
+
+  constexpr std::size_t end() const { return first + (count + kBlock - 1) / kBlock; }
+  constexpr std::size_t bytes() const { return count * float_size(dtype); }
+  constexpr std::byte* data_at(std::size_t block) const {
+    return data + (block - first) * kBlock * float_size(dtype);
+  }
+  /// How many values lie in this block and those after it.
+  constexpr std::size_t count_from(std::size_t block) const {
+    return count - (block - first) * kBlock;
+  }
+};
+
+/// Maps parameters to blocks and chunks. Each parameter starts a new block, and zeros fill its
+/// last.
+class Layout {
+ public:
+  /// Throws std::invalid_argument for a parameter that is not floating.
+  Layout(std::span<const TensorView> parameters, Compression codec);
+
+  /// Takes the parameters' new addresses, and says whether any changed. Throws
+  /// std::invalid_argument, and changes nothing, if their number, dtypes, sizes or device did.
+  bool bind(std::span<const TensorView> parameters);
+
+  Compression codec() const { return codec_; }
+  const Place& place() const { return place_; }
+  /// The parameters that are not empty.
+  std::span<const Segment> segments() const { return segments_; }
+
+  std::size_t blocks() const { return segments_.empty() ? 0 : segments_.back().end(); }
+  std::size_t chunks() const { return limits_.size(); }
+  Chunk chunk(std::size_t index) const { return Chunk::at(index, codec_, blocks()); }
+  /// The lowest limit_of() among the parameters in a chunk.
+  Magnitude limit(std::size_t chunk) const { return limits_[chunk]; }
+
+  /// The size of the shared model, and also of the momentum.
+  std::size_t array_bytes() const { return blocks() * kBlock * sizeof(float); }
+  std::size_t wire_bytes() const { return blocks() * block_bytes(codec_); }
+  std::size_t parameter_bytes() const;
+
+  /// Calls visit(segment) for the parts of parameters that lie in blocks `first` to `end`.
+  template <class Visit>
+  void for_each_segment(std::size_t first, std::size_t end, Visit visit) const {
+    auto whole = std::partition_point(segments_.begin(), segments_.end(),
+                                      [&](const Segment& s) { return s.end() <= first; });
+    for (; first < end; first = whole++->end()) {
+      const std::size_t count = std::min(whole->count_from(first), (end - first) * kBlock);
+      visit(Segment{whole->data_at(first), count, first, whole->dtype});
+    }
+  }
+
+  /// Cuts a range of the state, which is the shared model and then the momentum, where they meet.
+  struct StatePart {
+    std::size_t offset;  ///< In the array.
+    std::size_t skip;    ///< In the range.
+    std::size_t bytes;
+  };
+  /// Throws std::invalid_argument if the range does not lie within the state.
+  std::pair<StatePart, StatePart> split_state(std::size_t offset, std::size_t bytes) const;
+
+ private:
+  Compression codec_;
+  Place place_;
+  std::vector<Segment> segments_;
+  std::vector<Magnitude> limits_;
+};
+
+}  // namespace libatoll::kernels
