@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.22)
 project(atoll VERSION 0.1.0 LANGUAGES CXX)
 
-option(ATOLL_PYTHON "Build the Python module" ${SKBUILD})
+option(ATOLL_PYTHON "Build the Python module" OFF)
 option(ATOLL_DEVELOP "Build the tests, examples and benchmarks, with warnings as errors" OFF)
 
 include(cmake/settings.cmake)
@@ -17,6 +17,16 @@ target_link_libraries(atoll PRIVATE atoll_dependencies)
 
 add_subdirectory(src/base)
 add_subdirectory(src/kernels)
+add_subdirectory(src/net)
+add_subdirectory(src/coordinator)
+add_subdirectory(src/engines)
+add_subdirectory(src/group)
+add_subdirectory(src/training)
+add_subdirectory(src/cli)
+
+if(ATOLL_PYTHON)
+  add_subdirectory(python)
+endif()
 
 if(ATOLL_DEVELOP)
   enable_testing()

@@ -1,0 +1,60 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+BUILD := build/dev
+LLVM := 19
+JOBS := $(shell nproc)
+SOURCES = $(shell find benchmarks examples include python src tests \
+            -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
+
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+.PHONY: setup develop demo test lint format bench soak clean
+
+# The system's packages, and a virtual environment with Atoll and PyTorch.
+setup: $(VENV)/.requirements
+	@$(call install,$(if $(wildcard $(BUILD)/tests),ON,OFF))
+
+# The same, with the C++ tests, examples and benchmarks.
+develop: $(VENV)/.requirements
+	@$(call install,ON)
+
+install = echo "Building Atoll" && $(BIN)/pip install --quiet --no-build-isolation --no-deps \
+  --editable . --config-settings build-dir=$(BUILD) --config-settings cmake.define.ATOLL_DEVELOP=$(1)
+
+$(VENV)/.requirements: requirements.txt scripts/install-packages
+	scripts/install-packages build
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --upgrade pip
+	$(BIN)/pip install --requirement requirements.txt
+	touch $@
+
+demo: setup
+	$(BIN)/atoll demo $(ARGS)
+
+test: develop
+	ctest --test-dir $(BUILD) --output-on-failure --parallel $(JOBS)
+	$(BIN)/pytest --numprocesses $(JOBS)
+
+lint: develop
+	scripts/install-packages lint
+	clang-format-$(LLVM) --dry-run --Werror $(SOURCES)
+	$(BIN)/ruff format --check .
+	$(BIN)/ruff check .
+	$(BIN)/mypy
+	run-clang-tidy-$(LLVM) -quiet -j $(JOBS) -p $(BUILD) '^$(CURDIR)/[a-z].*\.cc$$'
+
+format:
+	clang-format-$(LLVM) -i $(SOURCES)
+	$(BIN)/ruff check --quiet --fix-only .
+	$(BIN)/ruff format --quiet .
+	$(BIN)/python -m nanobind.stubgen --quiet --module atoll._core --output-file python/atoll/_core.pyi
+
+bench: develop
+	$(BIN)/python benchmarks/run.py $(ARGS)
+
+soak: develop
+	ATOLL_SEEDS=$(or $(SEEDS),100000) $(BUILD)/tests/simulation/simulation_test
+
+clean:
+	rm -rf build

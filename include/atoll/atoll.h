@@ -1,0 +1,6 @@
+#pragma once
+
+#include "atoll/diloco.h"
+#include "atoll/error.h"
+#include "atoll/group.h"
+#include "atoll/tensor.h"

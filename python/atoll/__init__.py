@@ -1,0 +1,33 @@
+"""Train one model on machines that are far apart or unreliable."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from atoll.diloco import DiLoCo
+from atoll.errors import Error, Mismatch, PeerLost, Refused, Timeout
+from atoll.group import Group, connect
+from atoll.run import Round
+
+if TYPE_CHECKING:
+    from atoll import torch as torch
+
+__all__ = [
+    "DiLoCo",
+    "Error",
+    "Group",
+    "Mismatch",
+    "PeerLost",
+    "Refused",
+    "Round",
+    "Timeout",
+    "connect",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # These are slow to import, and PyTorch may not be installed.
+    if name == "torch":
+        return importlib.import_module("atoll.torch")
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version("atoll")
+    raise AttributeError(f"module 'atoll' has no attribute {name!r}")

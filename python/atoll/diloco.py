@@ -1,0 +1,105 @@
+"""DiLoCo for parameters that are plain arrays."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from itertools import zip_longest
+from typing import Any, Literal
+
+from atoll import _core, _tree
+from atoll._arrays import framework_of
+from atoll.group import Group
+from atoll.run import Compression, Run
+
+
+class DiLoCo(Run):
+    """DiLoCo on an array, or on a nested list, tuple or dict of arrays.
+
+        with atoll.DiLoCo(params, sync_every=100) as run:
+            params = run.params
+            for step in run.steps(10_000):
+                params = run.step(local_update(params))
+        params = run.params
+
+    A round writes in place only to arrays that came from `params` or `step` and were passed back.
+    """
+
+    def __init__(
+        self,
+        params: Any,
+        *,
+        sync_every: int = 100,
+        outer_lr: float = 0.7,
+        outer_momentum: float = 0.9,
+        outer_warmup: int | Literal["auto"] = "auto",
+        compression: Compression = "int8",
+        weight: float = 1.0,
+        on_round: Callable[["DiLoCo"], object] | None = None,
+        group: Group | None = None,
+    ) -> None:
+        self.params = params
+        """This peer's parameters now."""
+        self._roles = [(path, _role(leaf)) for path, leaf in _tree.flatten(params)]
+        if all(role != _core.Role.trained for _, role in self._roles):
+            raise ValueError("params holds no floating-point array, so there is nothing to train")
+        self._own: list[Any] = [None] * len(self._roles)
+        super().__init__(
+            sync_every=sync_every,
+            outer_lr=outer_lr,
+            outer_momentum=outer_momentum,
+            outer_warmup=outer_warmup,
+            compression=compression,
+            weight=weight,
+            on_round=on_round,
+            group=group,
+        )
+
+    def step(self, params: Any) -> Any:
+        """Takes the parameters after a local step, and gives those to go on from."""
+        self.params = params
+        self._core.step()
+        return self.params
+
+    @contextlib.contextmanager
+    def shared(self) -> Iterator[None]:
+        """Makes `params` the last committed model for a while. Its arrays are yours to keep."""
+        local, own = self.params, self._own
+        self._own = [None] * len(own)
+        try:
+            with super().shared():
+                try:
+                    yield
+                finally:
+                    self._own = [None] * len(own)
+        finally:
+            self.params, self._own = local, own
+
+    def _names(self) -> list[tuple[str, _core.Role]]:
+        return self._roles
+
+    def _locate(self) -> list[tuple[Any, int]]:
+        leaves = list(_tree.flatten(self.params))
+        for (path, _), (name, _) in zip_longest(leaves, self._roles, fillvalue=("nothing", None)):
+            if path != name:
+                raise ValueError(f"the parameters have {path} where they had {name} at the start")
+        located = []
+        for index, (_, leaf) in enumerate(leaves):
+            framework = framework_of(leaf)
+            if leaf is not self._own[index]:
+                dense = framework.dense(leaf)
+                self._own[index] = framework.empty(dense)
+                framework.assign(self._own[index], dense)
+            located.append((framework.export(self._own[index]), framework.stream(self._own[index])))
+        return located
+
+    def _written(self) -> None:
+        leaves = zip(self._own, _tree.flatten(self.params), strict=True)
+        presented = (framework_of(leaf).present(own, leaf) for own, (_, leaf) in leaves)
+        self.params = _tree.rebuild(self.params, presented)
+
+    def _repair(self) -> None:
+        """The inner optimizer is the caller's, who finds the peer in `last_round.rejected`."""
+
+
+def _role(leaf: Any) -> _core.Role:
+    floating = "float" in str(framework_of(leaf).dense(leaf).dtype)
+    return _core.Role.trained if floating else _core.Role.buffer

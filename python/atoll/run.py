@@ -1,0 +1,173 @@
+"""What DiLoCo is in every framework. A subclass hands over the framework's tensors."""
+
+import contextlib
+import operator
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, fields
+from typing import Any, Literal, SupportsFloat, TypeVar
+
+from atoll import _core
+from atoll.errors import Error
+from atoll.group import Group, connect
+
+Compression = Literal["none", "fp16", "bf16", "int8"]
+R = TypeVar("R", bound="Run")
+
+
+@dataclass(frozen=True)
+class Round:
+    """A committed round."""
+
+    number: int
+    """From 1."""
+    step: int
+    """The run's optimizer steps so far."""
+    contributors: list[str]
+    rejected: dict[str, str]
+    """From name to reason."""
+    metrics: dict[str, float]
+    """The peers' mean of what they gave `log`."""
+    seconds: float
+    """That this peer spent in the round, waiting for the others included."""
+    bytes_sent: int
+    """By this peer."""
+
+
+def _whole_number(name: str, value: Any) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be a whole number, not {value!r}") from None
+
+
+def _weakly(method: Callable[[], Any]) -> Callable[[], Any]:
+    """The garbage collector cannot see through the core, so a cycle through it would never end."""
+    reference = weakref.WeakMethod(method)
+    return lambda: reference()()  # type: ignore[misc]
+
+
+class Run(ABC):
+    """Entering gives every peer the run's model. Leaving commits the unfinished round, unless it is
+    by an exception."""
+
+    def __init__(
+        self,
+        *,
+        sync_every: int,
+        outer_lr: float,
+        outer_momentum: float,
+        outer_warmup: int | Literal["auto"],
+        compression: Compression,
+        weight: float,
+        on_round: Callable[[Any], object] | None,
+        group: Group | None,
+    ) -> None:
+        if on_round is not None and not callable(on_round):
+            raise TypeError(f"on_round must be a function, not {on_round!r}")
+        if not isinstance(compression, str):
+            raise TypeError(f"compression must be a name, such as 'none', not {compression!r}")
+        settings = (
+            _whole_number("sync_every", sync_every),
+            float(outer_lr),
+            float(outer_momentum),
+            None if outer_warmup == "auto" else _whole_number("outer_warmup", outer_warmup),
+            compression,
+            float(weight),
+        )
+        self.group = group if group is not None else connect()
+        self._core = _core.DiLoCo(self.group._core, *settings)
+        self._on_round = on_round
+        self._entered = False
+
+    @abstractmethod
+    def _names(self) -> list[tuple[str, _core.Role]]:
+        """Each tensor's name and role."""
+
+    @abstractmethod
+    def _locate(self) -> list[tuple[Any, int]]:
+        """Each tensor as dense memory that lives until `_written`, with its CUDA stream."""
+
+    @abstractmethod
+    def _written(self) -> None:
+        """The core has written to that memory."""
+
+    @abstractmethod
+    def _repair(self) -> None:
+        """This peer's update was not finite, or too large."""
+
+    def _after_round(self) -> None:
+        if self._on_round is not None:
+            self._on_round(self)
+
+    def __enter__(self: R) -> R:
+        if self._entered:
+            raise Error("a run can be entered only once; make a new one")
+        self._entered = True
+        callbacks = self._locate, self._written, self._repair, self._after_round
+        self._core.join(self._names(), *map(_weakly, callbacks))
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is None:
+            self._core.finish()
+        else:
+            self._core.abandon()
+
+    def steps(self, total: int) -> Iterator[int]:
+        """Counts from where the run stands up to `total`."""
+        total = _whole_number("total", total)
+        while (step := self._core.next_step(total)) is not None:
+            yield step
+
+    def log(self, **metrics: SupportsFloat) -> None:
+        """Adds to the means in `last_round.metrics`. Values that are not finite are left out."""
+        for key, value in metrics.items():
+            self._core.log(key, float(value))
+
+    @contextlib.contextmanager
+    def shared(self) -> Iterator[None]:
+        """Swaps the last committed model in, to evaluate or save it, then restores local work."""
+        self._core.swap_in_shared()
+        try:
+            yield
+        finally:
+            self._core.swap_out_shared()
+
+    def stop(self) -> None:
+        """Ends `steps` at its next pass. Safe on any thread, and in a signal handler."""
+        self._core.stop()
+
+    @property
+    def finished(self) -> bool:
+        """Whether `steps` reached its end, or the run had finished before this peer came."""
+        return self._core.finished
+
+    @property
+    def slot(self) -> int:
+        return self.group.slot
+
+    @property
+    def slots(self) -> int:
+        """How many slots there are to divide data among."""
+        return self._core.slots
+
+    @property
+    def id(self) -> str:
+        return self._core.id
+
+    @property
+    def is_leader(self) -> bool:
+        """True on one peer, for logging and saving. It changes only at a commit."""
+        return self._core.is_leader
+
+    @property
+    def last_round(self) -> Round | None:
+        last = self._core.last_round
+        return Round(*(getattr(last, field.name) for field in fields(Round))) if last else None
+
+    @property
+    def fingerprint(self) -> str:
+        """Names the bits of the shared model and the outer momentum."""
+        return f"{self._core.fingerprint:016x}"

@@ -1,0 +1,5 @@
+"""Atoll for PyTorch."""
+
+from atoll.torch.diloco import DiLoCo
+
+__all__ = ["DiLoCo"]

@@ -1,0 +1,105 @@
+"""A module's tensors as the core sees them."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+from atoll._core import Role
+from atoll.errors import Error
+from atoll.torch._tensors import SUPPORTED, TORCH
+
+
+@dataclass
+class _Entry:
+    name: str
+    role: Role
+    # Modules replace their buffers, and users their parameters' data, so each round looks again.
+    find: Callable[[], torch.Tensor]
+
+
+class ModelState:
+    """What `state_dict()` would save, and any other tensor that the optimizers train. Tied tensors
+    count once."""
+
+    def __init__(self, model: torch.nn.Module, optimizers: Sequence[torch.optim.Optimizer]) -> None:
+        self._entries: list[_Entry] = []
+        self._located: list[tuple[torch.Tensor, torch.Tensor]] = []
+        seen: dict[object, _Entry] = {}
+        for entry in _walk(model, optimizers):
+            tensor = entry.find()
+            if torch.nn.parameter.is_lazy(tensor):
+                raise ValueError(f"{entry.name} is lazy; run one batch through the model first")
+            first = seen.setdefault(_identity(tensor), entry)
+            if first is entry:
+                self._entries.append(entry)
+            elif entry.role == Role.trained:
+                first.role = Role.trained
+
+    def names(self) -> list[tuple[str, Role]]:
+        return [(entry.name, entry.role) for entry in self._entries]
+
+    def locate(self) -> list[tuple[Any, int]]:
+        self._located = []
+        exported = []
+        streams: dict[int, int] = {}
+        for entry in self._entries:
+            tensor = entry.find()
+            if tensor.requires_grad and entry.role == Role.frozen:
+                raise Error(
+                    f"{entry.name} was frozen when the run began and is trained now, so the peers "
+                    "would drift apart. Enter the run with it unfrozen, and freeze it after that"
+                )
+            if tensor.is_complex():
+                tensor = torch.view_as_real(tensor.detach())
+            elif tensor.dtype not in SUPPORTED and entry.role != Role.trained:
+                tensor = tensor.detach().unsqueeze(-1).view(torch.uint8)
+            try:
+                dense = TORCH.dense(tensor)
+                if (device := dense.get_device()) not in streams:
+                    streams[device] = TORCH.stream(dense)
+                exported.append((TORCH.export(dense), streams[device]))
+            except TypeError as error:
+                raise TypeError(f"{entry.name}: {error}") from None
+            self._located.append((tensor, dense))
+        return exported
+
+    def written(self) -> None:
+        for tensor, dense in self._located:
+            if dense is not tensor:
+                # An expanded tensor takes a write only through one element of each repeated axis.
+                once = tuple(slice(None) if stride else slice(1) for stride in tensor.stride())
+                TORCH.assign(tensor.detach()[once], dense[once])
+        self._located = []
+        torch.clear_autocast_cache()
+
+
+def _identity(tensor: torch.Tensor) -> object:
+    if tensor.layout is not torch.strided or not tensor.data_ptr():
+        return id(tensor)
+    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+
+
+def _walk(model: torch.nn.Module, optimizers: Sequence[torch.optim.Optimizer]) -> Iterator[_Entry]:
+    def role(parameter: torch.Tensor) -> Role:
+        return Role.trained if parameter.requires_grad else Role.frozen
+
+    saved = {id(value) for value in model.state_dict(keep_vars=True).values()}
+    for path, module in model.named_modules():
+        # A peer that compiles its model has the same model as one that does not.
+        prefix = "".join(f"{part}." for part in path.split(".") if part not in ("", "_orig_mod"))
+        for key, parameter in module.named_parameters(recurse=False):
+            yield _Entry(prefix + key, role(parameter), partial(getattr, module, key))
+        for key, buffer in module.named_buffers(recurse=False):
+            if id(buffer) in saved:
+                yield _Entry(prefix + key, Role.buffer, partial(getattr, module, key))
+
+    groups = [group["params"] for optimizer in optimizers for group in optimizer.param_groups]
+    for index, parameter in enumerate(tensor for group in groups for tensor in group):
+        yield _Entry(f"optimizer's parameter {index}", role(parameter), partial(_same, parameter))
+
+
+def _same(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor

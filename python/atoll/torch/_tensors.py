@@ -1,0 +1,60 @@
+"""PyTorch's tensors, handed over through DLPack. Nothing links against PyTorch."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.utils.dlpack import to_dlpack
+
+from atoll._arrays import DTYPES, check_like
+
+SUPPORTED = frozenset(
+    getattr(torch, name) for name in DTYPES.replace(",", "").split() if name != "and"
+)
+
+
+class Torch:
+    def dense(self, x: torch.Tensor) -> torch.Tensor:
+        if x.dtype not in SUPPORTED:
+            raise TypeError(f"Atoll does not take {x.dtype}; it takes {DTYPES}")
+        if x.layout is not torch.strided or x.is_nested or not (x.is_cpu or x.is_cuda):
+            raise TypeError(
+                f"Atoll takes dense tensors on the CPU or a CUDA device, not {x.layout} "
+                f"on {x.device}"
+            )
+        return x if x.is_contiguous() and not x.is_neg() else x.detach().resolve_neg().contiguous()
+
+    def export(self, dense: torch.Tensor) -> Any:
+        # A wrapper, such as a DTensor, has a shape but no memory of its own.
+        if not dense.data_ptr() and dense.numel():
+            raise TypeError(f"Atoll takes plain tensors, not {type(dense).__name__}")
+        return to_dlpack(dense)
+
+    def stream(self, dense: torch.Tensor) -> int:
+        return torch.cuda.current_stream(dense.device).cuda_stream if dense.is_cuda else 0
+
+    def empty(self, dense: torch.Tensor, shape: Sequence[int] | None = None) -> torch.Tensor:
+        return torch.empty_like(dense) if shape is None else dense.new_empty(shape)
+
+    def present(self, result: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+        return result
+
+    def check_out(self, out: Any, x: torch.Tensor) -> None:
+        if out is x and x.is_contiguous():
+            return
+        if not isinstance(out, torch.Tensor):
+            raise TypeError(f"out must be a tensor, not {type(out).__name__}")
+        if out.device != x.device:
+            raise ValueError(f"out is on {out.device}, and the input is on {x.device}")
+        check_like(out, x, out.stride())
+
+    def assign(self, out: torch.Tensor, result: torch.Tensor) -> None:
+        with torch.no_grad():
+            out.copy_(result)
+
+    def touch(self, out: torch.Tensor) -> None:
+        if not out.is_inference():
+            torch.autograd.graph.increment_version(out)
+
+
+TORCH = Torch()

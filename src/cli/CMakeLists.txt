@@ -1,0 +1,12 @@
+add_executable(atoll_program hosted_coordinator.cc launch.cc main.cc process.cc relay.cc serve.cc)
+set_target_properties(atoll_program PROPERTIES
+  OUTPUT_NAME atoll RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+target_include_directories(atoll_program PRIVATE ${PROJECT_SOURCE_DIR}/src)
+target_compile_definitions(atoll_program PRIVATE ATOLL_VERSION="${PROJECT_VERSION}")
+target_link_libraries(atoll_program PRIVATE atoll atoll_dependencies)
+
+if(SKBUILD)
+  install(TARGETS atoll_program DESTINATION ${SKBUILD_SCRIPTS_DIR})
+else()
+  install(TARGETS atoll_program)
+endif()

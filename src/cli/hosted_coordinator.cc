@@ -1,0 +1,58 @@
+#include "cli/hosted_coordinator.h"
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include <csignal>
+#include <filesystem>
+
+#include "atoll/error.h"
+#include "base/log.h"
+
+namespace libatoll::cli {
+namespace {
+
+// Long enough for the peers to be told why.
+constexpr auto kTimeToFail = std::chrono::milliseconds(500);
+
+net::Fd lock_folder(const std::string& folder) {
+  std::error_code error;
+  std::filesystem::create_directories(folder, error);
+  if (error) throw Error(fmt::format("cannot create the folder {}: {}", folder, error.message()));
+  net::Fd fd([&] { return ::open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC); });
+  if (!fd) throw Error(fmt::format("cannot open the folder {}: {}", folder, net::last_error()));
+  if (::flock(fd.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
+    throw Error(fmt::format("another coordinator is running in {}", folder));
+  }
+  return fd;
+}
+
+// The usual soft limit of 1024 descriptors is below the number of peers that a run may have.
+void allow_many_connections() {
+  rlimit limit{};
+  if (::getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
+  limit.rlim_cur = std::max(limit.rlim_cur, std::min<rlim_t>(limit.rlim_max, 1 << 17));
+  ::setrlimit(RLIMIT_NOFILE, &limit);
+}
+
+}  // namespace
+
+HostedCoordinator::HostedCoordinator(coordinator::ServerOptions options)
+    : lock_(lock_folder(options.folder)) {
+  allow_many_connections();
+  options.on_failure = [this](const std::string& reason) {
+    log::write(log::Level::error, reason);
+    failed_ = true;
+    stopping_ = env_.after(kTimeToFail, [] { ::kill(::getpid(), SIGTERM); });
+  };
+  server_ = std::make_unique<coordinator::Server>(env_, std::move(options));
+  for (const coordinator::Progress& run : server_->ledger().runs) {
+    if (run.round == 0) continue;
+    log::info("this folder holds a run that {} round {}", run.finished ? "finished with" : "reached", run.round);
+  }
+  env_.start();
+}
+
+}  // namespace libatoll::cli

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+
+#include "coordinator/server.h"
+#include "net/real/real_env.h"
+
+namespace libatoll::cli {
+
+/// A coordinator on its own thread, with its folder locked against a second one. If it fails, it
+/// logs why and sends this process SIGTERM.
+class HostedCoordinator {
+ public:
+  /// Creates the folder if need be. Throws Error.
+  explicit HostedCoordinator(coordinator::ServerOptions options);
+  ~HostedCoordinator() { env_.stop(); }
+
+  const coordinator::Invite& invite() const { return server_->invite(); }
+  std::string invite_path() const { return server_->invite_path(); }
+  bool failed() const { return failed_; }
+
+  void on_process_ended() {
+    env_.post([this] { server_->on_process_ended(); });
+  }
+
+ private:
+  net::Fd lock_;
+  net::RealEnv env_;
+  std::atomic<bool> failed_ = false;
+  std::unique_ptr<coordinator::Server> server_;
+  std::unique_ptr<net::Pending> stopping_;
+};
+
+}  // namespace libatoll::cli

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <initializer_list>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "net/real/fd.h"
+
+namespace libatoll::cli {
+
+/// The Python of the environment that this program is installed in, or else the one on PATH.
+std::string find_python();
+
+/// Returns only by throwing Error.
+[[noreturn]] void replace_process(const std::vector<std::string>& command);
+
+/// Blocks some signals, so that they can be read in turn.
+class Signals {
+ public:
+  explicit Signals(std::initializer_list<int> numbers);
+  int fd() const { return fd_.get(); }
+  /// Waits for one.
+  int next() const;
+
+ private:
+  net::Fd fd_;
+};
+
+/// A process that leads a process group of its own, and is killed if this one dies.
+struct Child {
+  pid_t pid = 0;
+  net::Fd out;  ///< Its standard output and error, as pipes that do not block.
+  net::Fd err;
+
+  /// Throws Error if the program cannot be run.
+  static Child start(const std::vector<std::string>& command,
+                     const std::map<std::string, std::string>& environment);
+};
+
+}  // namespace libatoll::cli

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <map>
+#include <optional>
+
+#include "coordinator/roster.h"
+
+namespace libatoll::coordinator {
+
+/// The round behind Group::atomic. Every member of the view takes part. The coordinator cannot cut
+/// a user's function short, so it hears every survivor's vote before it decides.
+class AtomicBlock {
+ public:
+  explicit AtomicBlock(Roster& roster) : roster_(roster) {}
+
+  bool open() const { return epoch_ != 0; }
+  std::vector<PeerId> entrants() const;
+
+  void vote(PeerId id, const Vote& vote);
+  /// For a peer that disconnects or withdraws.
+  void drop(PeerId id);
+  /// `may_begin` is false while the links are in doubt.
+  void advance(bool may_begin);
+
+ private:
+  void decide();
+  void begin(const std::vector<PeerId>& ids);
+
+  Roster& roster_;
+  Epoch epoch_ = 0;
+  std::map<PeerId, std::optional<Outcome>> votes_;
+};
+
+}  // namespace libatoll::coordinator

@@ -1,0 +1,46 @@
+#include "coordinator/link_reports.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <tuple>
+
+namespace libatoll::coordinator {
+
+void LinkReports::add(PeerId from, const Broken& broken) {
+  if (broken.peer == from || !roster_.has(broken.peer)) return;
+  if (!reports_.try_emplace(std::minmax(from, broken.peer), probes_ + 1, broken.reason).second) return;
+  ++probes_;
+  roster_.send(from, Probe{probes_});
+  roster_.send(broken.peer, Probe{probes_});
+}
+
+void LinkReports::advance() {
+  while (true) {
+    std::erase_if(reports_, [this](const auto& report) {
+      return !roster_.has(report.first.first) || !roster_.has(report.first.second);
+    });
+    if (reports_.empty()) return answered_.clear();
+
+    std::map<PeerId, int> counts;
+    for (const auto& [ends, link] : reports_) {
+      if (std::min(answered_[ends.first], answered_[ends.second]) < link.probe) return;
+      ++counts[ends.first];
+      ++counts[ends.second];
+    }
+    // On a tie, the peer that the run will miss least: one outside the view, then the newest.
+    const PeerId worst = std::ranges::max_element(counts, {}, [this](const auto& count) {
+                           return std::tuple{count.second, !roster_.at(count.first).in_view,
+                                             count.first};
+                         })->first;
+    const auto& [ends, link] = *std::ranges::find_if(reports_, [&](const auto& report) {
+      return report.first.first == worst || report.first.second == worst;
+    });
+    roster_.evict(worst, Failure::error,
+                  fmt::format("the link between {} and {} does not work ({}). Peers must be able "
+                              "to reach each other; see ATOLL_LISTEN and ATOLL_ADVERTISE",
+                              roster_.name(ends.first), roster_.name(ends.second), link.reason));
+  }
+}
+
+}  // namespace libatoll::coordinator

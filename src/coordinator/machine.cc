@@ -1,0 +1,204 @@
+#include "coordinator/machine.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "base/overloaded.h"
+
+namespace libatoll::coordinator {
+
+Machine::Machine(Settings settings, Ledger ledger)
+    : ledger_(std::move(ledger)), roster_(settings, ledger_, output_) {
+  for (int i = 0; i < std::ssize(ledger_.runs); ++i) runs_.emplace_back(i, roster_, ledger_, output_);
+}
+
+Output Machine::on_message(PeerId id, FromPeer message) {
+  if (std::holds_alternative<Hello>(message) == roster_.has(id)) return {};
+  std::visit(Overloaded{
+                 [&](const Hello& hello) { greet(id, hello); },
+                 [&](Enter& request) { enter(id, std::move(request)); },
+                 [&](const Vote& vote) {
+                   atomic_.vote(id, vote);
+                   for (Run& run : runs_) run.vote(id, vote);
+                 },
+                 [&](const Withdraw& request) { withdraw(id, request); },
+                 [&](const Abandon& abandon) { roster_.abandon(id, abandon.at, "its call failed"); },
+                 [&](const Broken& broken) { links_.add(id, broken); },
+                 [&](const Probe& probe) { links_.answer(id, probe); },
+                 [&](const Bye& bye) { roster_.remove(id, "it left the group", bye.at); },
+             },
+             message);
+  return settle();
+}
+
+Output Machine::on_lost(PeerId id, const std::string& reason) {
+  if (roster_.has(id)) roster_.remove(id, reason);
+  return settle();
+}
+
+Output Machine::on_timer(int run) {
+  runs_.at(run).on_timer();
+  return settle();
+}
+
+Output Machine::on_process_ended() {
+  roster_.expect_one_less();
+  return settle();
+}
+
+// While others train, a newcomer is free at once to build its model and join them. Otherwise it
+// waits for a view.
+void Machine::greet(PeerId id, const Hello& hello) {
+  if (!roster_.add(id, hello)) return;
+  if (std::ranges::any_of(runs_, &Run::alive)) {
+    roster_.send_preview(id);
+  } else {
+    roster_.at(id).entry = Enter{};
+  }
+}
+
+void Machine::enter(PeerId id, Enter enter) {
+  Peer& peer = roster_.at(id);
+  const Report& report = enter.report;
+  if (peer.entry || enter.purpose > Purpose::train || !(report.weight >= 0) || report.steps < 0 ||
+      report.run >= std::ssize(runs_)) {
+    return roster_.evict(id, Failure::error, "it broke the protocol");
+  }
+  // The view that it wants to heal may already have a successor, which is on its way to it.
+  if (enter.purpose == Purpose::heal && peer.in_view && enter.at.view != roster_.view_epoch()) return;
+
+  const bool in_its_run = report.run < 0 || runs_[report.run].has_member(id);
+  const bool allowed = enter.purpose == Purpose::atomic ? peer.in_view : in_its_run;
+  peer.entry = std::move(enter);
+  if (!allowed) roster_.dismiss(id, Failure::error, "this peer is no longer among those it calls");
+}
+
+void Machine::withdraw(PeerId id, const Withdraw& withdraw) {
+  Peer& peer = roster_.at(id);
+  // A newcomer may withdraw without having seen the commit that made it a member.
+  const auto [ticket, joined] = peer.last_commit;
+  const int run = withdraw.run < 0 && ticket + 1 == withdraw.ticket ? joined : withdraw.run;
+  if (run >= 0 && run < std::ssize(runs_)) runs_[run].drop(id);
+  if (peer.wants(Purpose::train)) runs_[run_for(peer)].drop(id);
+  roster_.send(id, Dismissal{withdraw.ticket});
+  peer.told = false;
+  if (!peer.entry) return;
+  // Others may have been told that it waits for them, and only a new view takes that back.
+  roster_.abandon(id, withdraw.at, "it was interrupted");
+  atomic_.drop(id);
+  peer.entry.reset();
+}
+
+Output Machine::settle() {
+  links_.advance();
+  forget_departed();
+  std::vector<Gathering> all;
+  for (bool changed = true; changed;) {
+    roster_.form();
+    heal();
+    atomic_.advance(links_.settled());
+
+    changed = false;
+    auto entrants = entrants_by_run();
+    for (int i = 0; i < std::ssize(runs_) && !changed; ++i) {
+      changed = runs_[i].advance(entrants[i], links_.settled());
+    }
+    if (changed) continue;
+    all = gatherings();
+    changed = break_deadlock(all);
+  }
+
+  for (Gathering& gathering : all) {
+    std::erase_if(gathering.missing, [this](PeerId id) { return roster_.at(id).entry.has_value(); });
+    const PeerId first = gathering.entrants.front();
+    roster_.call_in(first, roster_.at(first).entry->at, gathering.missing, gathering.what);
+  }
+  return std::exchange(output_, {});
+}
+
+void Machine::forget_departed() {
+  for (const PeerId id : output_.disconnect) {
+    atomic_.drop(id);
+    for (Run& run : runs_) run.drop(id);
+  }
+}
+
+// A member that waits in any request is as ready for a new view as one that asked for it.
+void Machine::heal() {
+  if (!links_.settled() || atomic_.open()) return;
+  bool wanted = false;
+  for (const auto& [id, peer] : roster_.peers()) {
+    if (!peer.in_view) continue;
+    if (!peer.entry) return;
+    wanted |= peer.wants(Purpose::heal);
+  }
+  if (wanted) roster_.publish(roster_.waiting());
+}
+
+// A newcomer belongs to the first run that it has not been through. One that was lost counts only
+// if none came after it.
+int Machine::run_for(const Peer& peer) {
+  if (peer.entry->report.run >= 0) return peer.entry->report.run;
+  const int count = static_cast<int>(runs_.size());
+  for (int i = 0; i < count; ++i) {
+    const Run& run = runs_[i];
+    if (run.takes(peer.member.id) && (run.alive() || run.finished() || i == count - 1)) return i;
+  }
+  ledger_.runs.emplace_back();
+  runs_.emplace_back(count, roster_, ledger_, output_);
+  return count;
+}
+
+std::map<int, std::vector<PeerId>> Machine::entrants_by_run() {
+  std::map<int, std::vector<PeerId>> entrants;
+  for (const PeerId id : roster_.select([](const Peer& p) { return p.wants(Purpose::train); })) {
+    entrants[run_for(roster_.at(id))].push_back(id);
+  }
+  return entrants;
+}
+
+// Only members of the view count: nobody's collective waits for a peer outside it.
+std::vector<Machine::Gathering> Machine::gatherings() {
+  std::vector<Gathering> all;
+  const auto add = [&](std::string what, std::vector<PeerId> entrants, std::vector<PeerId> awaited) {
+    std::erase_if(entrants, [this](PeerId id) { return !roster_.at(id).in_view; });
+    if (entrants.empty()) return;
+    const std::set<PeerId> here(entrants.begin(), entrants.end());
+    std::erase_if(awaited, [&](PeerId id) { return here.contains(id); });
+    all.push_back({std::move(what), std::move(entrants), std::move(awaited)});
+  };
+  for (auto& [index, entrants] : entrants_by_run()) {
+    if (!runs_[index].open()) add("a round of training", entrants, runs_[index].awaited());
+  }
+  if (!atomic_.open()) add("atomic()", atomic_.entrants(), roster_.view());
+  add("heal()", roster_.select([](auto& p) { return p.wants(Purpose::heal); }), roster_.view());
+  return all;
+}
+
+// Two gatherings that each wait for the other would wait for ever. The later one gives way. heal()
+// is never stuck on peers that wait elsewhere.
+bool Machine::break_deadlock(const std::vector<Gathering>& all) {
+  const auto blocker = [](const Gathering& waiting, const Gathering& other) -> PeerId {
+    const auto found = std::ranges::find_first_of(waiting.missing, other.entrants);
+    return found == waiting.missing.end() ? 0 : *found;
+  };
+  for (auto later = all.begin(); later != all.end(); ++later) {
+    if (roster_.at(later->entrants.front()).wants(Purpose::heal)) continue;
+    for (auto earlier = all.begin(); earlier != later; ++earlier) {
+      const PeerId other = blocker(*later, *earlier);
+      if (other == 0 || blocker(*earlier, *later) == 0) continue;
+      for (const PeerId id : later->entrants) {
+        roster_.dismiss(id, Failure::mismatch,
+                        fmt::format("{} entered {} while {} entered {} and waits for it",
+                                    roster_.name(id), later->what, roster_.name(other),
+                                    earlier->what));
+      }
+      return true;
+    }
+  }
+  return false;
+}
+
+}  // namespace libatoll::coordinator

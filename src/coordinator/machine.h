@@ -1,0 +1,58 @@
+#pragma once
+
+#include <deque>
+#include <string>
+
+#include "coordinator/atomic_block.h"
+#include "coordinator/link_reports.h"
+#include "coordinator/roster.h"
+#include "coordinator/run.h"
+
+namespace libatoll::coordinator {
+
+/// The coordinator as a state machine: an event goes in, and what to store and send comes out. It
+/// has no clock, socket or file, and the same events always give the same output.
+class Machine {
+ public:
+  Machine(Settings settings, Ledger ledger);
+  Machine(const Machine&) = delete;
+  Machine& operator=(const Machine&) = delete;
+
+  /// The first message of a peer is a Hello, whose invite and version the caller has checked.
+  Output on_message(PeerId id, FromPeer message);
+  Output on_lost(PeerId id, const std::string& reason);
+  Output on_timer(int run);
+  /// A launched process has ended, so no view should wait for it.
+  Output on_process_ended();
+
+  const Ledger& ledger() const { return ledger_; }
+
+ private:
+  // Peers that wait in one kind of request, and those whom they wait for.
+  struct Gathering {
+    std::string what;
+    std::vector<PeerId> entrants;
+    std::vector<PeerId> missing;
+  };
+
+  void greet(PeerId id, const Hello& hello);
+  void enter(PeerId id, Enter enter);
+  void withdraw(PeerId id, const Withdraw& withdraw);
+
+  Output settle();
+  void forget_departed();
+  void heal();
+  int run_for(const Peer& peer);
+  std::map<int, std::vector<PeerId>> entrants_by_run();
+  std::vector<Gathering> gatherings();
+  bool break_deadlock(const std::vector<Gathering>& all);
+
+  Ledger ledger_;
+  Output output_;
+  Roster roster_;
+  LinkReports links_{roster_};
+  AtomicBlock atomic_{roster_};
+  std::deque<Run> runs_;
+};
+
+}  // namespace libatoll::coordinator

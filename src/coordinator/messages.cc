@@ -1,0 +1,86 @@
+#include "coordinator/messages.h"
+
+#include <array>
+#include <nlohmann/json.hpp>
+
+#include "atoll/error.h"
+
+namespace libatoll::coordinator {
+
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Contact, addresses, fingerprint, host, local_socket, local_token)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Member, id, name, slot, contact)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Position, view, sequence)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Report, run, spec, fingerprint, usable, has_work, full, steps,
+                                   cursor, total, weight, leaving, stopped, metrics,
+                                   changed_buffers)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Record, number, step, cursor, contributors, rejected, metrics)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Hello, version, secret, name, contact)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Enter, ticket, purpose, at, report)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Vote, epoch, outcome, reason, at)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Withdraw, ticket, run, at)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Abandon, at)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Broken, peer, reason)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Probe, number)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Bye, at)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Welcome, id, name, slot, run_id, silence)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(View, epoch, members, slots)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Halt, from, cause, peer, name, detail)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Begin, ticket, epoch, participants, weights, donor, fetchers,
+                                   founding, number, full, changed_buffers, furthest)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Commit, ticket, epoch, run, record, leader, released)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Dismissal, ticket, failure, reason)
+
+namespace {
+
+using nlohmann::json;
+
+// In the order of the variants. A hello's version and a dismissal keep their form in every protocol
+// version, so that a peer of another version can be told why it is refused.
+template <class Message>
+using Names = std::array<std::string_view, std::variant_size_v<Message>>;
+constexpr Names<FromPeer> kFromPeer{"hello",   "enter",  "vote",  "withdraw",
+                                    "abandon", "broken", "probe", "bye"};
+constexpr Names<ToPeer> kToPeer{"welcome", "view", "halt", "begin", "commit", "dismissal", "probe"};
+
+template <class Message>
+std::string write(const Message& message, const Names<Message>& names) {
+  json object = std::visit([](const auto& body) { return json(body); }, message);
+  object["type"] = names.at(message.index());
+  return object.dump(-1, ' ', false, json::error_handler_t::replace);
+}
+
+template <class Message, std::size_t Index = 0>
+Message read(const json& object, const Names<Message>& names) {
+  if constexpr (Index == std::variant_size_v<Message>) {
+    throw Error("a control message has an unknown type");
+  } else {
+    if (object.at("type").get_ref<const std::string&>() != names[Index]) {
+      return read<Message, Index + 1>(object, names);
+    }
+    using Body = std::variant_alternative_t<Index, Message>;
+    if constexpr (std::is_same_v<Body, Hello>) {
+      const int version = object.at("version").get<int>();
+      if (version != kProtocolVersion) return Hello{.version = version};
+    }
+    return object.get<Body>();
+  }
+}
+
+template <class Message>
+Message parse(std::string_view text, const Names<Message>& names) {
+  try {
+    return read<Message>(json::parse(text), names);
+  } catch (const json::exception& error) {
+    // The parser's own text may quote the message, which may hold a secret.
+    throw Error("a control message is malformed (JSON error " + std::to_string(error.id) + ")");
+  }
+}
+
+}  // namespace
+
+std::string encode(const FromPeer& message) { return write(message, kFromPeer); }
+std::string encode(const ToPeer& message) { return write(message, kToPeer); }
+FromPeer decode_from_peer(std::string_view text) { return parse<FromPeer>(text, kFromPeer); }
+ToPeer decode_to_peer(std::string_view text) { return parse<ToPeer>(text, kToPeer); }
+
+}  // namespace libatoll::coordinator

@@ -1,0 +1,217 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <variant>
+#include <vector>
+
+// What peers and the coordinator say to each other. Enumerations travel as numbers.
+
+namespace libatoll::coordinator {
+
+inline constexpr int kProtocolVersion = 1;
+/// Size limits for a message before and after the invite is checked. The second must hold the list
+/// of a model's tensors.
+inline constexpr std::size_t kMaxHelloBytes = 16 << 10;
+inline constexpr std::size_t kMaxMessageBytes = 32 << 20;
+
+/// Names one connection, so a peer that restarts has a new one. Later connections have higher ids.
+using PeerId = std::uint64_t;
+/// Names a view or an attempt at a round. Never reused; 0 is none.
+using Epoch = std::uint64_t;
+/// A peer numbers its requests, and answers carry the number.
+using Ticket = std::uint64_t;
+
+/// How to reach a peer and know that it is the one.
+struct Contact {
+  std::vector<std::string> addresses;
+  std::string fingerprint;
+  std::string host;
+  std::string local_socket;  ///< Empty if it shares no memory.
+  std::string local_token;
+};
+
+struct Member {
+  PeerId id = 0;
+  std::string name;
+  int slot = 0;
+  Contact contact;
+};
+
+/// How many plain collectives a peer has completed in a view.
+struct Position {
+  Epoch view = 0;
+  std::uint64_t sequence = 0;
+};
+
+/// What peers must agree on to train together, as (name, value) in a fixed order.
+using Spec = std::vector<std::pair<std::string, std::string>>;
+
+/// Where a peer stands in training as it enters a round.
+struct Report {
+  int run = -1;  ///< -1 asks to join a run, with `spec`.
+  Spec spec;
+  std::uint64_t fingerprint = 0;
+  bool usable = true;  ///< Its own model could found a run.
+  bool has_work = false;
+  bool full = false;  ///< It took all the steps of a round.
+  std::int64_t steps = 0;
+  std::int64_t cursor = 0;  ///< The next number that its loop would get.
+  std::int64_t total = 0;   ///< Where its loop ends, or 0 if it has not said.
+  double weight = 1;
+  bool leaving = false;
+  bool stopped = false;  ///< It leaves on request, before its end.
+  std::map<std::string, double> metrics;
+  std::vector<std::uint32_t> changed_buffers;
+};
+
+/// A committed round.
+struct Record {
+  std::int64_t number = 0;
+  std::int64_t step = 0;
+  std::int64_t cursor = 0;
+  std::vector<std::string> contributors;
+  std::map<std::string, std::string> rejected;
+  std::map<std::string, double> metrics;
+};
+
+// From a peer.
+
+struct Hello {
+  int version = kProtocolVersion;
+  std::string secret;
+  std::string name;  ///< Empty lets the coordinator choose.
+  Contact contact;
+};
+
+enum class Purpose : std::uint8_t { heal, atomic, train };
+
+struct Enter {
+  Ticket ticket = 0;
+  Purpose purpose = Purpose::heal;
+  Position at;
+  Report report;
+};
+
+enum class Outcome : std::uint8_t {
+  ok,
+  retry,     ///< A peer was lost.
+  failed,    ///< The voter's own code threw.
+  rejected,  ///< The voter's update must be left out.
+  unsafe,    ///< Applying the result would overflow.
+};
+
+struct Vote {
+  Epoch epoch = 0;
+  Outcome outcome = Outcome::ok;
+  std::string reason;
+  Position at;
+};
+
+/// The peer takes back its last request, if it is open, and drops out of `run`, unless that is -1.
+/// A Dismissal confirms it.
+struct Withdraw {
+  Ticket ticket = 0;
+  int run = -1;
+  Position at;
+};
+
+/// The peer gave up the collective at this position.
+struct Abandon {
+  Position at;
+};
+
+struct Broken {
+  PeerId peer = 0;
+  std::string reason;
+};
+
+/// The coordinator asks whether a peer is alive, and the peer sends the same back.
+struct Probe {
+  std::uint64_t number = 0;
+};
+
+struct Bye {
+  Position at;
+};
+
+using FromPeer = std::variant<Hello, Enter, Vote, Withdraw, Abandon, Broken, Probe, Bye>;
+
+// To a peer.
+
+struct Welcome {
+  PeerId id = 0;
+  std::string name;
+  int slot = 0;
+  std::string run_id;
+  double silence = 0;
+};
+
+/// The members in rank order. Epoch 0 tells a peer that it is not among them yet, and what the
+/// view would be with it.
+struct View {
+  Epoch epoch = 0;
+  std::vector<Member> members;
+  int slots = 0;
+};
+
+/// In the order in which they best explain a failure.
+enum class Cause : std::uint8_t { died, left, entered, abandoned, replaced };
+
+/// The view's plain collectives cannot complete, from this one on.
+struct Halt {
+  Position from;
+  Cause cause = Cause::died;
+  PeerId peer = 0;
+  std::string name;
+  std::string detail;
+};
+
+/// Starts an attempt, and ends any earlier one for this ticket. Only the first two fields apply to
+/// an atomic block.
+struct Begin {
+  Ticket ticket = 0;
+  Epoch epoch = 0;
+  std::vector<PeerId> participants;
+  std::vector<double> weights;  ///< By participant; 0 contributes nothing.
+  PeerId donor = 0;
+  std::vector<PeerId> fetchers;
+  bool founding = false;
+  std::int64_t number = 0;  ///< Of the round, if it commits.
+  bool full = false;
+  std::vector<std::uint32_t> changed_buffers;
+  PeerId furthest = 0;  ///< The contributor that took the most steps.
+};
+
+struct Commit {
+  Ticket ticket = 0;
+  Epoch epoch = 0;  ///< 0 if the run had finished, and there was no attempt.
+  int run = -1;
+  Record record;
+  PeerId leader = 0;
+  bool released = false;  ///< The peer is no longer in the run.
+};
+
+enum class Failure : std::uint8_t { error, mismatch, refused, timeout };
+
+/// The request failed. Ticket 0 means that the peer is out, and its connection closes.
+struct Dismissal {
+  Ticket ticket = 0;
+  Failure failure = Failure::error;
+  std::string reason;
+};
+
+using ToPeer = std::variant<Welcome, View, Halt, Begin, Commit, Dismissal, Probe>;
+
+std::string encode(const FromPeer& message);
+std::string encode(const ToPeer& message);
+
+/// These throw Error. A Hello of another version comes back with only its version set.
+FromPeer decode_from_peer(std::string_view text);
+ToPeer decode_to_peer(std::string_view text);
+
+}  // namespace libatoll::coordinator

@@ -1,0 +1,104 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "coordinator/ledger.h"
+
+namespace libatoll::coordinator {
+
+struct Peer {
+  Member member;
+  bool in_view = false;
+  bool was_in_view = false;
+  std::optional<Enter> entry;  ///< Its open request.
+  std::pair<Ticket, int> last_commit{0, -1};  ///< With its run.
+  bool told = false;           ///< It knows that an open request waits for it.
+
+  bool wants(Purpose purpose) const { return entry && entry->purpose == purpose; }
+};
+
+/// Who is connected, and which of them form the view. Lists of peers are in slot order.
+class Roster {
+ public:
+  Roster(Settings settings, Ledger& ledger, Output& output)
+      : settings_(settings), ledger_(ledger), output_(output), epoch_(ledger.epoch_limit) {}
+
+  const std::map<PeerId, Peer>& peers() const { return peers_; }
+  bool has(PeerId id) const { return peers_.contains(id); }
+  Peer& at(PeerId id) { return peers_.at(id); }
+  const std::string& name(PeerId id) const { return peers_.at(id).member.name; }
+
+  template <class Predicate>
+  std::vector<PeerId> select(Predicate wanted) const {
+    std::vector<PeerId> found;
+    for (const auto& [slot, peer] : by_slot_) {
+      if (wanted(*peer)) found.push_back(peer->member.id);
+    }
+    return found;
+  }
+  std::vector<PeerId> view() const {
+    return select([](const Peer& peer) { return peer.in_view; });
+  }
+  /// Those outside the view that wait to get in.
+  std::vector<PeerId> waiting() const {
+    return select([](const Peer& peer) { return !peer.in_view && peer.wants(Purpose::heal); });
+  }
+
+  /// Gives a newcomer its name and slot, or refuses it and returns false.
+  bool add(PeerId id, const Hello& hello);
+  /// `at` is where a peer stood that left by itself.
+  void remove(PeerId id, const std::string& reason, std::optional<Position> at = {});
+  /// Removes a peer that may be alive, and tells it why.
+  void evict(PeerId id, Failure failure, const std::string& reason);
+  /// Takes a peer out of the view, but keeps its connection.
+  void exclude(PeerId id);
+  /// Tells a peer outside the view what the view would be with it.
+  void send_preview(PeerId id);
+  /// A peer that the first view waits for will never come.
+  void expect_one_less() { ++absent_; }
+
+  /// If nobody is in the view and enough peers are connected, they become the view.
+  void form();
+  /// Publishes a new view if the current one is stale or there are newcomers for it.
+  void refresh(const std::vector<PeerId>& newcomers = {});
+  void publish(const std::vector<PeerId>& newcomers);
+  /// Whether some plain collective of the view can never complete.
+  bool stale() const { return horizon_.has_value(); }
+  Epoch view_epoch() const { return view_epoch_; }
+  Epoch next_epoch();
+
+  /// Tells the view that a peer gave up the collective at `at`, and all that follow.
+  void abandon(PeerId id, Position at, const std::string& detail);
+  /// Tells each of `awaited`, once, that `id` waits for it in `what`.
+  void call_in(PeerId id, Position at, const std::vector<PeerId>& awaited, const std::string& what);
+
+  void send(PeerId id, ToPeer message) { output_.messages.emplace_back(id, std::move(message)); }
+  /// Answers a peer's open request, which closes it.
+  void dismiss(PeerId id, Failure failure, const std::string& reason);
+  void begin(PeerId id, Begin begin);
+  void commit(PeerId id, Commit commit);
+
+ private:
+  std::optional<int> choose_slot(const std::string& name) const;
+  void refuse(PeerId id, Failure failure, const std::string& reason);
+  void halt(const Halt& halt);
+  Position in_current_view(Position at) const;
+  View describe(Epoch epoch, const std::vector<PeerId>& ids) const;
+
+  Settings settings_;
+  Ledger& ledger_;
+  Output& output_;
+  std::map<PeerId, Peer> peers_;
+  std::map<int, const Peer*> by_slot_;
+  Epoch epoch_;
+  Epoch view_epoch_ = 0;
+  std::optional<std::uint64_t> horizon_;  // The view's first collective that cannot complete.
+  int absent_ = 0;
+  int slots_used_ = 0;
+};
+
+}  // namespace libatoll::coordinator

@@ -1,0 +1,137 @@
+#include "coordinator/round.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <set>
+
+namespace libatoll::coordinator {
+
+std::vector<const Round::Participant*> Round::survivors() const {
+  std::vector<const Participant*> present;
+  for (const Participant& one : participants_) {
+    if (one.present) present.push_back(&one);
+  }
+  return present;
+}
+
+Round::Participant* Round::find(PeerId id) {
+  const auto found = std::ranges::find(participants_, id, &Participant::id);
+  return found != participants_.end() && found->present ? &*found : nullptr;
+}
+
+// Founders take the lowest slot's model, which may be the only one that was loaded from a file.
+// Later the most common fingerprint wins, and the lowest slot breaks a tie.
+Round::Participant* Round::choose_donor() {
+  std::vector<Participant*> holders;
+  std::map<std::uint64_t, int> counts;
+  for (Participant& one : participants_) {
+    if (!one.present || !(founding_ ? one.report.usable : one.member && !one.fetching)) continue;
+    holders.push_back(&one);
+    if (!founding_) ++counts[one.report.fingerprint];
+  }
+  if (holders.empty()) return nullptr;
+  return *std::ranges::max_element(holders, {}, [&](auto* one) { return counts[one->report.fingerprint]; });
+}
+
+std::optional<Begin> Round::attempt(Epoch epoch) {
+  const Participant* donor = choose_donor();
+  if (donor == nullptr) return std::nullopt;
+  epoch_ = epoch;
+  interrupted_ = false;
+
+  Begin begin{.epoch = epoch, .donor = donor->id, .founding = founding_};
+  begin.number = progress_.round + 1;
+  std::set<std::uint32_t> buffers;
+  std::int64_t most_steps = -1;
+  for (Participant& one : participants_) {
+    one.voted = false;
+    one.weight = 0;
+    if (!one.present) continue;
+
+    const bool differs = donor->fetching || one.report.fingerprint != donor->report.fingerprint;
+    if (&one != donor && (one.fetching || differs)) {
+      one.fetching = true;
+      begin.fetchers.push_back(one.id);
+      if (one.member) rejected_[one.name] = "its copy of the shared model differed from the others'";
+    }
+    if (one.member && one.report.has_work && !rejected_.contains(one.name)) {
+      one.weight = one.report.weight;
+    }
+    begin.participants.push_back(one.id);
+    begin.weights.push_back(one.weight);
+    if (one.weight <= 0) continue;
+
+    begin.full |= one.report.full;
+    buffers.insert(one.report.changed_buffers.begin(), one.report.changed_buffers.end());
+    if (one.report.steps > most_steps) {
+      most_steps = one.report.steps;
+      begin.furthest = one.id;
+    }
+  }
+  begin.changed_buffers.assign(buffers.begin(), buffers.end());
+  return begin;
+}
+
+void Round::vote(PeerId id, const Vote& vote) {
+  Participant* voter = find(id);
+  if (voter == nullptr || vote.epoch != epoch_) return;
+  if (vote.outcome == Outcome::ok) {
+    voter->voted = true;
+    return;
+  }
+  for (const Participant& one : participants_) {
+    if (one.weight > 0 && (vote.outcome == Outcome::unsafe || &one == voter)) {
+      rejected_.try_emplace(one.name, vote.reason);
+      interrupted_ = true;
+    }
+  }
+}
+
+void Round::drop(PeerId id) {
+  if (Participant* gone = find(id)) {
+    gone->present = false;
+    interrupted_ = true;
+  }
+}
+
+bool Round::agreed() const {
+  return epoch_ != 0 && std::ranges::all_of(participants_, [](const Participant& one) {
+           return one.voted || !one.present;
+         });
+}
+
+Record Round::record() const {
+  Record record{progress_.round, progress_.step, progress_.cursor, {}, rejected_, {}};
+  std::map<std::string, int> counts;
+  for (const Participant& one : participants_) {
+    if (one.weight > 0) record.contributors.push_back(one.name);
+    if (!one.member || !(one.present || one.weight > 0)) continue;
+    record.cursor = std::max(record.cursor, one.report.cursor);
+    if (!one.report.has_work) continue;
+
+    record.number = progress_.round + 1;
+    record.step = std::max(record.step, progress_.step + one.report.steps);
+    if (rejected_.contains(one.name)) continue;
+    for (const auto& [key, value] : one.report.metrics) {
+      double& mean = record.metrics[key];
+      const int count = ++counts[key];
+      mean += value / count - mean / count;  // In this form it cannot overflow.
+    }
+  }
+  return record;
+}
+
+std::optional<std::string> difference(const Spec& own, const Spec& run) {
+  const auto [mine, theirs] = std::ranges::mismatch(own, run);
+  if (mine == own.end() && theirs == run.end()) return std::nullopt;
+  if (mine == own.end()) return fmt::format("the run has {}, and this peer does not", theirs->first);
+  if (theirs == run.end()) return fmt::format("this peer has {}, and the run does not", mine->first);
+  if (mine->first != theirs->first) {
+    return fmt::format("this peer has {} where the run has {}", mine->first, theirs->first);
+  }
+  return fmt::format("{} is {} on this peer and {} in the run", mine->first, mine->second,
+                     theirs->second);
+}
+
+}  // namespace libatoll::coordinator

@@ -1,0 +1,63 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "coordinator/ledger.h"
+
+namespace libatoll::coordinator {
+
+/// One round of training from its first attempt to its commit: who gives the state to whom, whose
+/// update counts, and what is recorded. Each retry has a participant or a contributor less.
+class Round {
+ public:
+  struct Participant {
+    PeerId id = 0;
+    std::string name;
+    Report report;
+    bool member = false;    ///< It was in the run before this round.
+    bool fetching = false;  ///< Its own state no longer counts.
+    bool present = true;
+    bool voted = false;
+    double weight = 0;  ///< In the current attempt.
+  };
+
+  /// Participants come in slot order.
+  Round(std::vector<Participant> participants, const Progress& progress, bool founding)
+      : participants_(std::move(participants)), progress_(progress), founding_(founding) {}
+
+  /// Those still present.
+  std::vector<const Participant*> survivors() const;
+  bool founding() const { return founding_; }
+  Epoch epoch() const { return epoch_; }
+
+  /// Starts an attempt. Gives nothing if no survivor holds a state to give the others.
+  std::optional<Begin> attempt(Epoch epoch);
+  void vote(PeerId id, const Vote& vote);
+  void drop(PeerId id);
+
+  /// Every survivor holds the result of the attempt.
+  bool agreed() const;
+  /// The attempt may never finish, or must not.
+  bool needs_attempt() const { return epoch_ == 0 || interrupted_; }
+  /// Its number is the last round's if nobody brought work.
+  Record record() const;
+
+ private:
+  Participant* find(PeerId id);
+  Participant* choose_donor();
+
+  std::vector<Participant> participants_;
+  Progress progress_;
+  bool founding_;
+  Epoch epoch_ = 0;
+  bool interrupted_ = false;
+  std::map<std::string, std::string> rejected_;
+};
+
+/// Names the first difference, or gives nothing if there is none.
+std::optional<std::string> difference(const Spec& own, const Spec& run);
+
+}  // namespace libatoll::coordinator

@@ -1,0 +1,95 @@
+#include "engines/stream/network_link.h"
+
+namespace libatoll::engines {
+namespace {
+
+// These only bridge the two threads. The kernel's socket buffers cover the delay of the network.
+constexpr std::size_t kMostUnsent = 512 << 10;
+constexpr std::size_t kMostUnread = 1 << 20;
+
+std::size_t footprint(const net::Frame& frame) { return frame.capacity() + sizeof(net::Header); }
+
+}  // namespace
+
+std::shared_ptr<NetworkLink> NetworkLink::open(net::Env& env, std::shared_ptr<net::Channel> channel,
+                                               std::shared_ptr<net::FramePool> pool,
+                                               std::function<void(const std::string&)> closed) {
+  auto link = std::make_shared<NetworkLink>(env, channel, std::move(pool));
+  channel->set_handlers({
+      .frame = [link](net::Frame frame) { link->on_frame(std::move(frame)); },
+      .closed =
+          [link, closed = std::move(closed)](const std::string& reason) {
+            link->closed_ = true;
+            closed(reason);
+            link->env_.bell().ring();
+          },
+      .sent = [link](net::Frame frame) { link->on_sent(std::move(frame)); },
+  });
+  channel->resume();
+  return link;
+}
+
+std::byte* NetworkLink::reserve(std::size_t bytes) {
+  if (closed_ || unsent_ >= kMostUnsent) return nullptr;
+  reserved_ = pool_->take(bytes);
+  return reserved_.payload().data();
+}
+
+void NetworkLink::send(const net::Header& header) {
+  reserved_.header() = header;
+  unsent_ += footprint(reserved_);
+  const std::lock_guard lock(mutex_);
+  if (outgoing_.empty()) env_.post([self = shared_from_this()] { self->flush(); });
+  outgoing_.push_back(std::exchange(reserved_, {}));
+}
+
+void NetworkLink::flush() {
+  std::vector<net::Frame> frames;
+  {
+    const std::lock_guard lock(mutex_);
+    frames.swap(outgoing_);
+  }
+  if (const auto channel = channel_.lock()) {
+    for (net::Frame& frame : frames) channel->send(std::move(frame));
+  }
+}
+
+void NetworkLink::on_sent(net::Frame frame) {
+  if (frame.header().kind == net::Kind::text) return;  // The greeting, from before this link.
+  const bool was_full = unsent_.fetch_sub(footprint(frame)) >= kMostUnsent;
+  pool_->give(std::move(frame));
+  if (was_full) env_.bell().ring();
+}
+
+void NetworkLink::on_frame(net::Frame frame) {
+  {
+    const std::lock_guard lock(mutex_);
+    unread_ += footprint(frame);
+    incoming_.push_back(std::move(frame));
+    paused_ = unread_ >= kMostUnread;
+    if (paused_) channel_.lock()->pause();
+  }
+  env_.bell().ring();
+}
+
+const net::Header* NetworkLink::peek(const std::byte** payload) {
+  const std::lock_guard lock(mutex_);
+  if (incoming_.empty()) return nullptr;
+  *payload = incoming_.front().payload().data();
+  return &incoming_.front().header();
+}
+
+void NetworkLink::release() {
+  const std::lock_guard lock(mutex_);
+  unread_ -= footprint(incoming_.front());
+  pool_->give(std::move(incoming_.front()));
+  incoming_.pop_front();
+  if (paused_ && unread_ <= kMostUnread / 2) {
+    paused_ = false;
+    env_.post([weak = channel_] {
+      if (const auto channel = weak.lock()) channel->resume();
+    });
+  }
+}
+
+}  // namespace libatoll::engines

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <functional>
+#include <span>
+
+#include "group/wire.h"
+
+namespace libatoll {
+
+/// A run of bytes for one peer, made a chunk at a time.
+struct Outgoing {
+  std::size_t to;
+  std::size_t bytes;
+  /// Fills a chunk. It may return false for one that is all zeros, which then takes no bandwidth.
+  std::function<bool(std::size_t offset, std::span<std::byte> chunk)> fill;
+
+  static Outgoing of(std::size_t to, std::span<const std::byte> bytes);
+};
+
+struct Incoming {
+  std::size_t from;
+  std::size_t bytes;
+  std::function<void(std::size_t offset, std::span<const std::byte> chunk)> take;
+
+  static Incoming of(std::size_t from, std::span<std::byte> bytes);
+};
+
+/// Moves all of them at once. A peer appears at most once in each list.
+void transfer(Wire& wire, std::span<const Outgoing> outgoing, std::span<const Incoming> incoming);
+
+/// The source sends `bytes`, and each of the receivers overwrites its own. Others do nothing.
+void hand_out(Wire& wire, std::size_t source, std::span<const std::size_t> receivers,
+              std::span<std::byte> bytes);
+
+/// memcpy, past the cache if the whole destination of `total` bytes would not fit in it.
+void copy_part(std::byte* to, std::span<const std::byte> from, std::size_t total);
+
+}  // namespace libatoll

@@ -1,0 +1,83 @@
+#include "net/real/endpoint.h"
+
+#include <fmt/core.h>
+#include <ifaddrs.h>
+#include <net/if.h>
+#include <netdb.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+
+#include <array>
+#include <cstring>
+
+#include "atoll/error.h"
+
+namespace libatoll::net {
+namespace {
+
+// Hosts that run containers can have hundreds of interfaces, and an invite lists them all.
+constexpr std::size_t kMostHosts = 16;
+
+Endpoint copy_of(const sockaddr* address) {
+  Endpoint endpoint;
+  endpoint.length = address->sa_family == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6);
+  std::memcpy(&endpoint.storage, address, endpoint.length);
+  return endpoint;
+}
+
+}  // namespace
+
+Endpoint Endpoint::of(const Address& address) {
+  const addrinfo hints{.ai_flags = AI_NUMERICSERV, .ai_socktype = SOCK_STREAM};
+  addrinfo* found = nullptr;
+  const int error =
+      ::getaddrinfo(address.host.c_str(), std::to_string(address.port).c_str(), &hints, &found);
+  if (error != 0) {
+    throw Error(fmt::format("cannot resolve {}: {}", address.host, ::gai_strerror(error)));
+  }
+  const Endpoint endpoint = copy_of(found->ai_addr);
+  ::freeaddrinfo(found);
+  return endpoint;
+}
+
+Endpoint Endpoint::bound_to(int fd) {
+  Endpoint endpoint;
+  ::getsockname(fd, reinterpret_cast<sockaddr*>(&endpoint.storage), &endpoint.length);
+  return endpoint;
+}
+
+Address Endpoint::address() const {
+  std::array<char, NI_MAXHOST> host{};
+  std::array<char, NI_MAXSERV> port{'0'};
+  ::getnameinfo(get(), length, host.data(), host.size(), port.data(), port.size(),
+                NI_NUMERICHOST | NI_NUMERICSERV);
+  return {host.data(), static_cast<std::uint16_t>(std::stoi(port.data()))};
+}
+
+Fd Endpoint::open_socket() const {
+  return Fd(
+      [this] { return ::socket(storage.ss_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0); });
+}
+
+void disable_nagle(int fd) {
+  const int on = 1;
+  ::setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &on, sizeof(on));
+}
+
+std::vector<std::string> interface_hosts(bool with_ipv6) {
+  std::vector<std::string> hosts;
+  ifaddrs* all = nullptr;
+  if (::getifaddrs(&all) != 0) throw Error("cannot list the network interfaces: " + last_error());
+  for (const ifaddrs* one = all; one != nullptr && hosts.size() < kMostHosts; one = one->ifa_next) {
+    if (one->ifa_addr == nullptr || (one->ifa_flags & IFF_UP) == 0) continue;
+    const int family = one->ifa_addr->sa_family;
+    if (family != AF_INET && (family != AF_INET6 || !with_ipv6)) continue;
+    const Address address = copy_of(one->ifa_addr).address();
+    if (!address.is_loopback() && !address.host.starts_with("fe80:")) hosts.push_back(address.host);
+  }
+  ::freeifaddrs(all);
+  hosts.emplace_back("127.0.0.1");
+  return hosts;
+}
+
+}  // namespace libatoll::net

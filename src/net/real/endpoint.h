@@ -1,0 +1,34 @@
+#pragma once
+
+#include <sys/socket.h>
+
+#include <string>
+#include <vector>
+
+#include "net/address.h"
+#include "net/real/fd.h"
+
+namespace libatoll::net {
+
+/// A socket address.
+struct Endpoint {
+  sockaddr_storage storage{};
+  socklen_t length = sizeof(storage);
+
+  /// Blocks if the host is a name. Throws Error.
+  static Endpoint of(const Address& address);
+  static Endpoint bound_to(int fd);
+
+  const sockaddr* get() const { return reinterpret_cast<const sockaddr*>(&storage); }
+  Address address() const;
+  /// A non-blocking TCP socket of this family; empty on failure.
+  Fd open_socket() const;
+};
+
+/// Sends small frames at once, in place of waiting for more to go with them.
+void disable_nagle(int fd);
+
+/// The addresses of this machine's interfaces that others could reach, and IPv4 loopback last.
+std::vector<std::string> interface_hosts(bool with_ipv6);
+
+}  // namespace libatoll::net

@@ -1,0 +1,1 @@
+target_sources(atoll PRIVATE buffers.cc diloco.cc frozen.cc shared_model.cc trainer.cc)

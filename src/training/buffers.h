@@ -1,0 +1,57 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "atoll/tensor.h"
+#include "group/wire.h"
+
+namespace libatoll::training {
+
+/// A model's buffers, such as running statistics, and their shared copy.
+///
+/// They travel as values, exact, and only in rounds in which some peer changed them. As compressed
+/// differences, or with momentum, a variance could turn negative.
+class Buffers {
+ public:
+  using Bytes = std::vector<std::byte>;
+
+  void bind(std::vector<TensorView> views) { views_ = std::move(views); }
+
+  void capture();
+  void restore() { write(shared_); }
+  void swap_in();
+  void swap_out() { write(std::exchange(local_, {})); }
+
+  /// Reads the buffers for a round, and gives those that differ from the shared copy.
+  std::vector<std::uint32_t> collect();
+  /// Whether the values that changed are finite. One that always was infinite is a constant.
+  bool changes_are_finite() const;
+  /// Agrees on the new values of the buffers that `begin` names. `weights` sum to 1, by rank.
+  void exchange(Wire& wire, const coordinator::Begin& begin, std::span<const double> weights);
+  /// Makes what was exchanged the shared copy, and writes that to the buffers.
+  void apply();
+
+  std::uint64_t fingerprint() const;
+  /// The shared copy, to send or to overwrite.
+  std::span<std::byte> state() { return shared_; }
+
+ private:
+  std::span<std::byte> part(Bytes& all, std::size_t index) const {
+    return std::span{all}.subspan(offsets_[index], views_[index].bytes());
+  }
+  void read(Bytes& into) const;
+  void write(const Bytes& from) const;
+  void average(Wire& wire, std::span<const std::uint32_t> indices, std::span<const double> weights);
+  void copy_from(Wire& wire, std::span<const std::uint32_t> indices, std::size_t source);
+
+  std::vector<TensorView> views_;
+  std::vector<std::size_t> offsets_;
+  // Each holds all buffers, one after another.
+  Bytes shared_;
+  Bytes local_;
+  Bytes result_;
+};
+
+}  // namespace libatoll::training

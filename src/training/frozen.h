@@ -1,0 +1,29 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "atoll/tensor.h"
+#include "group/wire.h"
+
+namespace libatoll::training {
+
+/// The tensors that training never changes. Atoll keeps no copy of them, only their hashes.
+class Frozen {
+ public:
+  void bind(std::vector<TensorView> views) { views_ = std::move(views); }
+
+  void capture();
+  std::uint64_t fingerprint() const;
+
+  /// Gives each fetcher those of the donor's tensors that differ from its own.
+  void donate(Wire& wire, std::span<const std::size_t> fetchers);
+  void fetch(Wire& wire, std::size_t donor);
+
+ private:
+  std::vector<TensorView> views_;
+  std::vector<std::uint64_t> hashes_;
+};
+
+}  // namespace libatoll::training

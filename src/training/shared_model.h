@@ -1,0 +1,60 @@
+#pragma once
+
+#include <memory>
+
+#include "atoll/diloco.h"
+#include "kernels/replica.h"
+#include "training/buffers.h"
+#include "training/frozen.h"
+
+namespace libatoll::training {
+
+/// This peer's copy of the run's state, beside the caller's tensors, and its part in an attempt at a
+/// round. The caller's trained tensors and buffers change only in commit() and the swaps.
+class SharedModel {
+ public:
+  /// Starts as a copy of the caller's model. Throws std::invalid_argument.
+  SharedModel(Model model, Compression compression, ThreadPool& pool);
+
+  /// Adds each tensor's name, role, dtype and shape.
+  void describe(coordinator::Spec& spec) const;
+  bool usable() const { return usable_; }
+  std::uint64_t fingerprint();
+
+  /// Asks the caller where its tensors are now.
+  void locate();
+  /// Opens a round, and gives the buffers that have changed since the last.
+  std::vector<std::uint32_t> collect() { return buffers_.collect(); }
+  bool parameters_moved() { return replica_->moved(); }
+
+  struct Ballot {
+    coordinator::Outcome outcome = coordinator::Outcome::ok;
+    std::string reason;
+  };
+  /// Gives or fetches the state as `begin` says, exchanges the updates, and says how to vote.
+  Ballot attempt(Wire& wire, const coordinator::Begin& begin, const kernels::OuterStep& step);
+  /// Applies the last attempt's result, if it has one, and writes the shared model to the tensors.
+  void commit();
+  /// Lets the caller reset its optimizer.
+  void repair() const;
+
+  void swap_in();
+  void swap_out();
+
+ private:
+  void bind();
+  void capture();
+  void transfer_state(Wire& wire, const coordinator::Begin& begin);
+  void written() const;
+
+  Model model_;
+  std::vector<TensorView> trained_;
+  std::unique_ptr<kernels::Replica> replica_;
+  Buffers buffers_;
+  Frozen frozen_;
+  bool usable_ = false;
+  bool fetched_ = false;  // The state is no longer this peer's own.
+  bool has_result_ = false;
+};
+
+}  // namespace libatoll::training
