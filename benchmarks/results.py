@@ -1,0 +1,63 @@
+"""The results of the benchmarks: how peers hand them to run.py, and how it prints them."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+
+@dataclass
+class Figure:
+    seconds: float
+    extra_bytes: int | None = None
+
+
+@dataclass
+class Row:
+    case: str
+    payload_bytes: int
+    atoll: Figure
+    rival: Figure
+
+    def timing(self, target: float) -> list[str]:
+        """The cells under Atoll, the rival, "ratio" and "target"."""
+        ratio = self.rival.seconds / self.atoll.seconds
+        times = [duration(self.atoll.seconds), duration(self.rival.seconds)]
+        return [*times, f"{ratio:.2f}x", f"{target:g}x {verdict(ratio >= target)}"]
+
+    def memory(self, unit: int) -> list[str]:
+        """Atoll's and the rival's extra memory, in multiples of `unit` bytes."""
+        sizes = (self.atoll.extra_bytes, self.rival.extra_bytes)
+        return ["-" if size is None else f"{size / unit:.2f}" for size in sizes]
+
+
+def save(rows: list[Row], scratch: Path) -> None:
+    (scratch / "results.json").write_text(json.dumps([asdict(row) for row in rows]))
+
+
+def load(scratch: Path) -> list[Row]:
+    return [
+        Row(row["case"], row["payload_bytes"], Figure(**row["atoll"]), Figure(**row["rival"]))
+        for row in json.loads((scratch / "results.json").read_text())
+    ]
+
+
+def verdict(met: bool) -> str:
+    return "   met" if met else "MISSED"
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds * 1e6:.1f} us" if seconds < 1e-3 else f"{seconds * 1e3:,.2f} ms"
+
+
+def size(count: int) -> str:
+    return f"{count >> 20} MiB" if count >= 1 << 20 else f"{count >> 10} KiB"
+
+
+def print_table(title: str, header: list[str], rows: list[list[str]], notes: list[str]) -> None:
+    """The first three columns name the case; the others hold figures and align right."""
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    print(f"\n{title}\n")
+    for row in [header, ["-" * width for width in widths], *rows]:
+        cells = enumerate(zip(row, widths, strict=True))
+        print("  ".join(c.ljust(width) if i < 3 else c.rjust(width) for i, (c, width) in cells))
+    print("", *notes, sep="\n", flush=True)

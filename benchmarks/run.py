@@ -1,0 +1,138 @@
+"""Compares Atoll with PyTorch over Gloo on this machine: python benchmarks/run.py [NAME...]"""
+
+import argparse
+import importlib.metadata
+import itertools
+import os
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tempfile
+from pathlib import Path
+
+import results
+from results import Figure, Row
+
+HERE = Path(__file__).resolve().parent
+CPP_ALLREDUCE = Path("build/dev/benchmarks/allreduce")
+PEER_COUNTS = (2, 4)
+
+ROUND_TARGETS = {"default": 3, "none": 2}
+ROUND_MEMORY_TARGET = 3
+# Two models, up to three more copies for each side, and PyTorch itself.
+ROUND_BYTES_A_PEER = 4_600_000_000
+ALLREDUCE_TARGETS = {4 << 10: 10, 1 << 20: 3, 64 << 20: 2}
+
+
+def launch(peers: int, program: Path, *arguments: object) -> str:
+    """Runs a program under `atoll launch` and returns its output. Any failure ends the run."""
+    atoll = shutil.which("atoll", path=sysconfig.get_path("scripts")) or shutil.which("atoll")
+    if atoll is None:
+        sys.exit("the atoll program is neither beside this Python nor on PATH; run `make setup`")
+    command = [atoll, "launch", "-n", str(peers), str(program), *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    if done.returncode != 0:
+        sys.exit(f"{done.stdout}{done.stderr}{' '.join(command)} failed")
+    return done.stdout
+
+
+def measure(peers: int, script: str, *arguments: object) -> list[Row]:
+    print(f"running {script} on {peers} peers:", *arguments, file=sys.stderr)
+    with tempfile.TemporaryDirectory(prefix="atoll-bench-") as scratch:
+        launch(peers, HERE / script, scratch, *arguments)
+        return results.load(Path(scratch))
+
+
+def available_bytes() -> int:
+    match = re.search(r"MemAvailable:\s+(\d+) kB", Path("/proc/meminfo").read_text())
+    assert match is not None
+    return int(match[1]) * 1024
+
+
+def diloco_round() -> None:
+    table = []
+    notes = [
+        "recipe: one pseudo-gradient and one all_reduce a tensor, then SGD(nesterov=True).",
+        "tuned: the fastest form that we found; see round_rivals.py. Both send float32.",
+        "copies: the growth of a peer's peak resident memory, in float32 copies of the model.",
+    ]
+    for peers in PEER_COUNTS:
+        if available_bytes() < (needed := peers * ROUND_BYTES_A_PEER):
+            notes.append(f"Skipped {peers} peers, which need {needed / 1e9:.0f} GB of free memory.")
+            continue
+        for compression, rival in itertools.product(ROUND_TARGETS, ("recipe", "tuned")):
+            [row] = measure(peers, "diloco_round.py", compression, rival)
+            assert row.atoll.extra_bytes is not None
+            fits = row.atoll.extra_bytes <= ROUND_MEMORY_TARGET * row.payload_bytes
+            cells = [str(peers), compression, rival, *row.timing(ROUND_TARGETS[compression])]
+            cells += row.memory(row.payload_bytes)
+            table.append([*cells, f"{ROUND_MEMORY_TARGET} {results.verdict(fits)}"])
+    header = ["peers", "compression", "rival", "Atoll", "PyTorch", "ratio", "target"]
+    header += ["Atoll copies", "PyTorch copies", "at most"]
+    results.print_table("DiLoCo round: GPT-2's 124M parameters", header, table, notes)
+
+
+def cpp_allreduce(peers: int, python_rows: list[Row]) -> list[Row]:
+    output = launch(peers, HERE.parent / CPP_ALLREDUCE, *ALLREDUCE_TARGETS)
+    seconds = {
+        int(n): float(t) for n, t in re.findall(r"^\[\S+\] (\d+) (\S+)$", output, re.MULTILINE)
+    }
+    if seconds.keys() != ALLREDUCE_TARGETS.keys():
+        sys.exit(f"{output}{CPP_ALLREDUCE} did not print a line `BYTES SECONDS` for each size")
+    return [
+        Row("C++", row.payload_bytes, Figure(seconds[row.payload_bytes]), Figure(row.rival.seconds))
+        for row in python_rows
+        if row.case == "torch, in place"
+    ]
+
+
+def allreduce() -> None:
+    table = []
+    has_cpp = (HERE.parent / CPP_ALLREDUCE).exists()
+    for peers in PEER_COUNTS:
+        rows = measure(peers, "allreduce.py", *ALLREDUCE_TARGETS)
+        if has_cpp:
+            rows += cpp_allreduce(peers, rows)
+        for row in sorted(rows, key=lambda row: row.payload_bytes):
+            cells = [str(peers), results.size(row.payload_bytes), row.case]
+            table.append(
+                cells + row.timing(ALLREDUCE_TARGETS[row.payload_bytes]) + row.memory(2**20)
+            )
+    header = ["peers", "size", "call", "Atoll", "Gloo", "ratio", "target", "Atoll MiB", "Gloo MiB"]
+    notes = [
+        "new: the input stays as it is, so Gloo reduces a copy.",
+        "MiB: the growth of a peer's peak resident memory, beyond what earlier rows left it.",
+        "C++: timed in a launch of its own, against Gloo's time for a torch tensor in place."
+        if has_cpp
+        else f"Skipped C++, because {CPP_ALLREDUCE} is not built.",
+    ]
+    results.print_table("All-reduce: the sum of float32 values", header, table, notes)
+
+
+BENCHMARKS = {"round": diloco_round, "allreduce": allreduce}
+
+
+def main() -> None:
+    known = ", ".join(BENCHMARKS)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"{known} (default: all)")
+    names = parser.parse_args().names or list(BENCHMARKS)
+    if unknown := [name for name in names if name not in BENCHMARKS]:
+        parser.error(f"no benchmark is named {unknown[0]!r}; choose from {known}")
+
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    processor = model[1] if model else os.uname().machine
+    print(
+        f"{processor}, {len(os.sched_getaffinity(0))} cores, load {os.getloadavg()[0]:.2f}; "
+        f"PyTorch {importlib.metadata.version('torch')}.\n"
+        "Times are the slowest peer's: medians of alternating turns, after warm-up.",
+        flush=True,
+    )
+    for name in names:
+        BENCHMARKS[name]()
+
+
+if __name__ == "__main__":
+    main()
