@@ -19,6 +19,3 @@ endif()
 # Peers must agree bit for bit, so the compiler may not fuse a multiply with an add.
 add_compile_options(
   "$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off;-Wall;-Wextra;-Wno-missing-field-initializers>")
-if(ATOLL_DEVELOP)
-  add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-Werror>)
-endif()

@@ -9,3 +9,6 @@ function(atoll_add_test name)
 endfunction()
 
 add_subdirectory(kernels)
+add_subdirectory(coordinator)
+add_subdirectory(engines)
+add_subdirectory(simulation)

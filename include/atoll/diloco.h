@@ -75,7 +75,8 @@ class DiLoCo {
   /// tensors. Throws Mismatch if the model or the options differ from the run's.
   DiLoCo(Group group, Model model, DiLoCoOptions options = {});
   DiLoCo(Group group, const TensorView& parameters, DiLoCoOptions options = {})
-      : DiLoCo(std::move(group), Model{.tensors = {{"parameters", parameters}}}, std::move(options)) {}
+      : DiLoCo(std::move(group), Model{.tensors = {{"parameters", parameters}}},
+               std::move(options)) {}
   /// Calls finish(), or abandon() if an exception is passing through.
   ~DiLoCo() noexcept(false);  // NOLINT(bugprone-exception-escape)
   DiLoCo(const DiLoCo&) = delete;

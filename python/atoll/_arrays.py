@@ -49,7 +49,7 @@ def check_like(out: Any, x: Any, strides: Sequence[int]) -> None:
 class NumPy:
     """NumPy's arrays and scalars, and Python's numbers."""
 
-    _dtypes = frozenset(map(np.dtype, "f2 f4 f8 i1 u1 i2 i4 i8 ?".split()))
+    _dtypes = frozenset(map(np.dtype, ["f2", "f4", "f8", "i1", "u1", "i2", "i4", "i8", "?"]))
 
     def dense(self, x: Any) -> Any:
         if type(x) is np.ndarray and x.flags.c_contiguous and x.dtype in self._dtypes:

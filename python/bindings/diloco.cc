@@ -21,7 +21,8 @@ using Callback = std::function<void()>;
 // garbage collector must never commit a round.
 class Run {
  public:
-  Run(Group group, DiLoCoOptions options) : group_(std::move(group)), options_(std::move(options)) {}
+  Run(Group group, DiLoCoOptions options)
+      : group_(std::move(group)), options_(std::move(options)) {}
   ~Run() {  // NOLINT(bugprone-exception-escape)
     if (owned_) owned_->abandon();
   }

@@ -25,7 +25,8 @@ void* destination(const TensorView& view) {
   constexpr std::size_t kHugePage = 2 << 20;
   void* start = view.data;
   std::size_t bytes = view.bytes();
-  if (view.place.on_host() && bytes >= 2 * kHugePage && std::align(kHugePage, kHugePage, start, bytes) != nullptr) {
+  if (view.place.on_host() && bytes >= 2 * kHugePage &&
+      std::align(kHugePage, kHugePage, start, bytes) != nullptr) {
     ::madvise(start, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
   }
   return view.data;
@@ -65,10 +66,16 @@ void bind_group(nb::module_& module) {
       .def_prop_ro("engine", &Group::engine)
       .def_prop_ro("closed", &Group::closed)
       .def_prop_ro("in_atomic", &Group::in_atomic)
-      .def("is_same", [](const Group& group, const Group& other) { return &group.session() == &other.session(); }, "other"_a)
+      .def(
+          "is_same",
+          [](const Group& group, const Group& other) {
+            return &group.session() == &other.session();
+          },
+          "other"_a)
       .def(
           "allreduce",
-          [](Group& group, const Array& x, const std::optional<Array>& out, Stream stream, std::string_view op) {
+          [](Group& group, const Array& x, const std::optional<Array>& out, Stream stream,
+             std::string_view op) {
             const TensorView in = view_of(x, stream);
             void* to = destination(in, out);
             const nb::gil_scoped_release unlocked;
@@ -77,7 +84,8 @@ void bind_group(nb::module_& module) {
           "x"_a.noconvert(), "out"_a.noconvert().none(), "stream"_a, "op"_a)
       .def(
           "broadcast",
-          [](Group& group, const Array& x, const std::optional<Array>& out, Stream stream, int root) {
+          [](Group& group, const Array& x, const std::optional<Array>& out, Stream stream,
+             int root) {
             const TensorView in = view_of(x, stream);
             void* to = destination(in, out);
             const nb::gil_scoped_release unlocked;
@@ -99,7 +107,8 @@ void bind_group(nb::module_& module) {
           "x"_a.noconvert(), "stream"_a, "allocate"_a)
       .def("barrier", &Group::barrier, Unlocked())
       .def(
-          "atomic", [](Group& group, const nb::callable& block) { group.atomic([&] { run_block(block); }); },
+          "atomic",
+          [](Group& group, const nb::callable& block) { group.atomic([&] { run_block(block); }); },
           "block"_a, Unlocked())
       .def("on_commit", &Group::on_commit, "action"_a)
       .def("heal", &Group::heal, Unlocked())

@@ -50,7 +50,8 @@ HostedCoordinator::HostedCoordinator(coordinator::ServerOptions options)
   server_ = std::make_unique<coordinator::Server>(env_, std::move(options));
   for (const coordinator::Progress& run : server_->ledger().runs) {
     if (run.round == 0) continue;
-    log::info("this folder holds a run that {} round {}", run.finished ? "finished with" : "reached", run.round);
+    log::info("this folder holds a run that {} round {}",
+              run.finished ? "finished with" : "reached", run.round);
   }
   env_.start();
 }

@@ -20,8 +20,8 @@ class HostedCoordinator {
   std::string invite_path() const { return server_->invite_path(); }
   bool failed() const { return failed_; }
 
-  void on_process_ended() {
-    env_.post([this] { server_->on_process_ended(); });
+  void on_process_ended(const std::string& name) {
+    env_.post([this, name] { server_->on_process_ended(name); });
   }
 
  private:

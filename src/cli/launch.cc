@@ -54,9 +54,9 @@ class Peers {
              const std::map<std::string, std::string>& environment) {
     Child child = Child::start(command, environment);
     const std::string prefix = '[' + name + "] ";
-    running_.emplace(child.pid, Peer{name,
-                                     {std::move(child.out), stdout, prefix},
-                                     {std::move(child.err), stderr, prefix}});
+    running_.emplace(
+        child.pid,
+        Peer{name, {std::move(child.out), stdout, prefix}, {std::move(child.err), stderr, prefix}});
     say(fmt::format("started {} (pid {})", name, child.pid));
   }
 
@@ -116,7 +116,7 @@ class Peers {
   }
 
   void report(Peer& peer, const siginfo_t& ended) {
-    coordinator_.on_process_ended();
+    coordinator_.on_process_ended(peer.name);
     peer.out.drain();
     peer.err.drain();
     const bool exited = ended.si_code == CLD_EXITED;
@@ -138,7 +138,8 @@ class Peers {
 
 std::vector<std::string> resolve(std::vector<std::string> command) {
   if (command[0].starts_with('-')) {
-    throw std::invalid_argument(fmt::format("launch has no option {}; see atoll launch --help", command[0]));
+    throw std::invalid_argument(
+        fmt::format("launch has no option {}; see atoll launch --help", command[0]));
   }
   if (!command[0].ends_with(".py")) return command;
   if (::access(command[0].c_str(), R_OK) != 0) {
@@ -170,7 +171,8 @@ int launch(const LaunchOptions& options) {
   const auto suggest = [&](const char* name, const std::string& value) {
     if (std::getenv(name) == nullptr) environment[name] = value;
   };
-  suggest("OMP_NUM_THREADS", std::to_string(std::max<std::size_t>(usable_cores() / options.peers, 1)));
+  suggest("OMP_NUM_THREADS",
+          std::to_string(std::max<std::size_t>(usable_cores() / options.peers, 1)));
   suggest("PYTHONUNBUFFERED", "1");
 
   Peers peers(coordinator);

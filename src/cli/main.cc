@@ -22,8 +22,11 @@ void add_silence(CLI::App& command, double& silence) {
       });
 }
 
-CLI::Option* add_count(CLI::App& command, const std::string& name, int& count, const std::string& help) {
-  return command.add_option(name, count, help)->type_name("N")->check(CLI::Range(1, kMostPeers).description(""));
+CLI::Option* add_count(CLI::App& command, const std::string& name, int& count,
+                       const std::string& help) {
+  return command.add_option(name, count, help)
+      ->type_name("N")
+      ->check(CLI::Range(1, kMostPeers).description(""));
 }
 
 int run(int argc, char** argv) {
@@ -39,23 +42,34 @@ int run(int argc, char** argv) {
   app.require_subcommand(0, 1);
 
   LaunchOptions launching;
-  CLI::App& launcher = *app.add_subcommand("launch", "Start a coordinator and N peers on this machine");
+  CLI::App& launcher =
+      *app.add_subcommand("launch", "Start a coordinator and N peers on this machine");
   add_count(launcher, "-n,--peers", launching.peers, "How many peers")->required();
-  launcher.add_option("--out", launching.out, "Keep the coordinator's files here")->type_name("DIR");
-  launcher.add_option("--engine", launching.engine, "How peers exchange data")->check(CLI::IsMember({"stream"}));
+  launcher.add_option("--out", launching.out, "Keep the coordinator's files here")
+      ->type_name("DIR");
+  launcher.add_option("--engine", launching.engine, "How peers exchange data")
+      ->check(CLI::IsMember({"stream"}));
   add_silence(launcher, launching.silence);
-  launcher.add_option("command", launching.command, "A program or a .py file, and its arguments")->required();
+  launcher.add_option("command", launching.command, "A program or a .py file, and its arguments")
+      ->required();
   launcher.positionals_at_end();
 
   ServeOptions serving;
-  CLI::App& server = *app.add_subcommand("serve", "Run a coordinator, and write an invite for its peers");
+  CLI::App& server =
+      *app.add_subcommand("serve", "Run a coordinator, and write an invite for its peers");
   server.add_option("--out", serving.out, "The run's folder")->required()->type_name("DIR");
-  server.add_option("--listen", serving.listen, "Default: every interface, on the folder's port or a free one")
+  server
+      .add_option("--listen", serving.listen,
+                  "Default: every interface, on the folder's port or a free one")
       ->type_name("HOST:PORT");
-  server.add_option("--advertise", serving.advertise, "What peers dial. Default: this machine's addresses")
+  server
+      .add_option("--advertise", serving.advertise,
+                  "What peers dial. Default: this machine's addresses")
       ->type_name("HOST:PORT");
-  add_count(server, "--peers", serving.peers, "Start once this many have connected")->capture_default_str();
-  add_count(server, "--slots", serving.slots, "The most peers at once, and so the number of data shards");
+  add_count(server, "--peers", serving.peers, "Start once this many have connected")
+      ->capture_default_str();
+  add_count(server, "--slots", serving.slots,
+            "The most peers at once, and so the number of data shards");
   add_silence(server, serving.silence);
 
   app.add_subcommand("demo", "Train a small transformer on several peers");

@@ -122,7 +122,8 @@ Child Child::start(const std::vector<std::string>& command,
   int reason = 0;
   if (::read(failure.reading.get(), &reason, sizeof(reason)) > 0) {
     ::waitpid(pid, nullptr, 0);
-    throw Error(fmt::format("cannot run {}: {}", command[0], std::generic_category().message(reason)));
+    throw Error(
+        fmt::format("cannot run {}: {}", command[0], std::generic_category().message(reason)));
   }
   ::fcntl(out.reading.get(), F_SETFL, O_NONBLOCK);
   ::fcntl(err.reading.get(), F_SETFL, O_NONBLOCK);

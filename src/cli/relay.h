@@ -8,7 +8,8 @@
 namespace libatoll::cli {
 
 /// Copies a child's output with a prefix on each line, a whole line at a time, so that peers do not
-/// write into each other's lines. A carriage return ends a line too, which keeps progress bars alive.
+/// write into each other's lines. A carriage return ends a line too, which keeps progress bars
+/// alive.
 class Relay {
  public:
   Relay(net::Fd from, std::FILE* to, std::string prefix)

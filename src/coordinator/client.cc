@@ -29,9 +29,9 @@ Client::Client(net::Env& env, net::Identity identity, Invite invite, Hello hello
 }
 
 void Client::dial() {
-  dialing_ = env_.dial(invite_.addresses, identity_, invite_.fingerprint,
-                       std::min(kDialTime, patience_),
-                       [this](net::Dialed dialed) { on_dialed(std::move(dialed)); });
+  dialing_ =
+      env_.dial(invite_.addresses, identity_, invite_.fingerprint, std::min(kDialTime, patience_),
+                [this](net::Dialed dialed) { on_dialed(std::move(dialed)); });
 }
 
 void Client::on_dialed(net::Dialed dialed) {

@@ -45,7 +45,8 @@ std::string from_base64url(std::string text) {
   std::ranges::replace(text, '-', '+');
   std::ranges::replace(text, '_', '/');
   std::string plain(text.size(), '\0');
-  const int length = EVP_DecodeBlock(bytes_of(plain), bytes_of(text), static_cast<int>(text.size()));
+  const int length =
+      EVP_DecodeBlock(bytes_of(plain), bytes_of(text), static_cast<int>(text.size()));
   plain.resize(std::max(length, 0));
   plain.erase(plain.find_last_not_of(' ') + 1);
   return plain;
@@ -77,13 +78,13 @@ Invite Invite::decode(std::string_view text, std::string_view source) {
                               source, kPrefix));
   }
   if (!bare.starts_with(kPrefix)) {
-    throw Refused(fmt::format("the invite in {} is from a newer version of Atoll; upgrade", source));
+    throw Refused(
+        fmt::format("the invite in {} is from a newer version of Atoll; upgrade", source));
   }
   const std::string plain = from_base64url(bare.substr(kPrefix.size()));
   const std::size_t last = plain.rfind(' ');
   if (last == std::string::npos || checksum(plain.substr(0, last)) != plain.substr(last + 1)) {
-    throw Refused(
-        fmt::format("the invite in {} is mistyped or cut short; copy it again", source));
+    throw Refused(fmt::format("the invite in {} is mistyped or cut short; copy it again", source));
   }
 
   Invite invite;

@@ -9,7 +9,8 @@ namespace libatoll::coordinator {
 
 void LinkReports::add(PeerId from, const Broken& broken) {
   if (broken.peer == from || !roster_.has(broken.peer)) return;
-  if (!reports_.try_emplace(std::minmax(from, broken.peer), probes_ + 1, broken.reason).second) return;
+  if (!reports_.try_emplace(std::minmax(from, broken.peer), probes_ + 1, broken.reason).second)
+    return;
   ++probes_;
   roster_.send(from, Probe{probes_});
   roster_.send(broken.peer, Probe{probes_});
@@ -29,10 +30,10 @@ void LinkReports::advance() {
       ++counts[ends.second];
     }
     // On a tie, the peer that the run will miss least: one outside the view, then the newest.
-    const PeerId worst = std::ranges::max_element(counts, {}, [this](const auto& count) {
-                           return std::tuple{count.second, !roster_.at(count.first).in_view,
-                                             count.first};
-                         })->first;
+    const PeerId worst =
+        std::ranges::max_element(counts, {}, [this](const auto& count) {
+          return std::tuple{count.second, !roster_.at(count.first).in_view, count.first};
+        })->first;
     const auto& [ends, link] = *std::ranges::find_if(reports_, [&](const auto& report) {
       return report.first.first == worst || report.first.second == worst;
     });

@@ -11,25 +11,27 @@ namespace libatoll::coordinator {
 
 Machine::Machine(Settings settings, Ledger ledger)
     : ledger_(std::move(ledger)), roster_(settings, ledger_, output_) {
-  for (int i = 0; i < std::ssize(ledger_.runs); ++i) runs_.emplace_back(i, roster_, ledger_, output_);
+  for (int i = 0; i < std::ssize(ledger_.runs); ++i)
+    runs_.emplace_back(i, roster_, ledger_, output_);
 }
 
 Output Machine::on_message(PeerId id, FromPeer message) {
   if (std::holds_alternative<Hello>(message) == roster_.has(id)) return {};
-  std::visit(Overloaded{
-                 [&](const Hello& hello) { greet(id, hello); },
-                 [&](Enter& request) { enter(id, std::move(request)); },
-                 [&](const Vote& vote) {
-                   atomic_.vote(id, vote);
-                   for (Run& run : runs_) run.vote(id, vote);
-                 },
-                 [&](const Withdraw& request) { withdraw(id, request); },
-                 [&](const Abandon& abandon) { roster_.abandon(id, abandon.at, "its call failed"); },
-                 [&](const Broken& broken) { links_.add(id, broken); },
-                 [&](const Probe& probe) { links_.answer(id, probe); },
-                 [&](const Bye& bye) { roster_.remove(id, "it left the group", bye.at); },
-             },
-             message);
+  std::visit(
+      Overloaded{
+          [&](const Hello& hello) { greet(id, hello); },
+          [&](Enter& request) { enter(id, std::move(request)); },
+          [&](const Vote& vote) {
+            atomic_.vote(id, vote);
+            for (Run& run : runs_) run.vote(id, vote);
+          },
+          [&](const Withdraw& request) { withdraw(id, request); },
+          [&](const Abandon& abandon) { roster_.abandon(id, abandon.at, "its call failed"); },
+          [&](const Broken& broken) { links_.add(id, broken); },
+          [&](const Probe& probe) { links_.answer(id, probe); },
+          [&](const Bye& bye) { roster_.remove(id, "it left the group", bye.at); },
+      },
+      message);
   return settle();
 }
 
@@ -43,7 +45,8 @@ Output Machine::on_timer(int run) {
   return settle();
 }
 
-Output Machine::on_process_ended() {
+Output Machine::on_process_ended(const std::string& name) {
+  for (const PeerId id : roster_.named(name)) roster_.remove(id, "its process ended");
   roster_.expect_one_less();
   return settle();
 }
@@ -67,7 +70,8 @@ void Machine::enter(PeerId id, Enter enter) {
     return roster_.evict(id, Failure::error, "it broke the protocol");
   }
   // The view that it wants to heal may already have a successor, which is on its way to it.
-  if (enter.purpose == Purpose::heal && peer.in_view && enter.at.view != roster_.view_epoch()) return;
+  if (enter.purpose == Purpose::heal && peer.in_view && enter.at.view != roster_.view_epoch())
+    return;
 
   const bool in_its_run = report.run < 0 || runs_[report.run].has_member(id);
   const bool allowed = enter.purpose == Purpose::atomic ? peer.in_view : in_its_run;
@@ -111,7 +115,8 @@ Output Machine::settle() {
   }
 
   for (Gathering& gathering : all) {
-    std::erase_if(gathering.missing, [this](PeerId id) { return roster_.at(id).entry.has_value(); });
+    std::erase_if(gathering.missing,
+                  [this](PeerId id) { return roster_.at(id).entry.has_value(); });
     const PeerId first = gathering.entrants.front();
     roster_.call_in(first, roster_.at(first).entry->at, gathering.missing, gathering.what);
   }
@@ -162,7 +167,8 @@ std::map<int, std::vector<PeerId>> Machine::entrants_by_run() {
 // Only members of the view count: nobody's collective waits for a peer outside it.
 std::vector<Machine::Gathering> Machine::gatherings() {
   std::vector<Gathering> all;
-  const auto add = [&](std::string what, std::vector<PeerId> entrants, std::vector<PeerId> awaited) {
+  const auto add = [&](std::string what, std::vector<PeerId> entrants,
+                       std::vector<PeerId> awaited) {
     std::erase_if(entrants, [this](PeerId id) { return !roster_.at(id).in_view; });
     if (entrants.empty()) return;
     const std::set<PeerId> here(entrants.begin(), entrants.end());
@@ -190,10 +196,10 @@ bool Machine::break_deadlock(const std::vector<Gathering>& all) {
       const PeerId other = blocker(*later, *earlier);
       if (other == 0 || blocker(*earlier, *later) == 0) continue;
       for (const PeerId id : later->entrants) {
-        roster_.dismiss(id, Failure::mismatch,
-                        fmt::format("{} entered {} while {} entered {} and waits for it",
-                                    roster_.name(id), later->what, roster_.name(other),
-                                    earlier->what));
+        roster_.dismiss(
+            id, Failure::mismatch,
+            fmt::format("{} entered {} while {} entered {} and waits for it", roster_.name(id),
+                        later->what, roster_.name(other), earlier->what));
       }
       return true;
     }

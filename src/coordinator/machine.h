@@ -23,7 +23,7 @@ class Machine {
   Output on_lost(PeerId id, const std::string& reason);
   Output on_timer(int run);
   /// A launched process has ended, so no view should wait for it.
-  Output on_process_ended();
+  Output on_process_ended(const std::string& name);
 
   const Ledger& ledger() const { return ledger_; }
 

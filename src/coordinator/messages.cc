@@ -27,7 +27,7 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(View, epoch, members, slots)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Halt, from, cause, peer, name, detail)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Begin, ticket, epoch, participants, weights, donor, fetchers,
                                    founding, number, full, changed_buffers, furthest)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Commit, ticket, epoch, run, record, leader, released)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Commit, ticket, epoch, run, record, counted, leader, released)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Dismissal, ticket, failure, reason)
 
 namespace {

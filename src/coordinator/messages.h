@@ -192,6 +192,7 @@ struct Commit {
   Epoch epoch = 0;  ///< 0 if the run had finished, and there was no attempt.
   int run = -1;
   Record record;
+  bool counted = false;  ///< Somebody brought work, so the record is of a new round.
   PeerId leader = 0;
   bool released = false;  ///< The peer is no longer in the run.
 };
@@ -204,6 +205,10 @@ struct Dismissal {
   Failure failure = Failure::error;
   std::string reason;
 };
+
+inline Dismissal removal(const std::string& reason, Failure failure = Failure::error) {
+  return {0, failure, "this peer was removed from the run: " + reason};
+}
 
 using ToPeer = std::variant<Welcome, View, Halt, Begin, Commit, Dismissal, Probe>;
 

@@ -38,10 +38,7 @@ bool Roster::add(PeerId id, const Hello& hello) {
     refuse(id, Failure::refused, fmt::format("a name may have at most {} bytes", kLongestName));
     return false;
   }
-  const auto holders = [this](const std::string& name) {
-    return select([&](const Peer& peer) { return peer.member.name == name; });
-  };
-  for (const PeerId old : holders(hello.name)) {
+  for (const PeerId old : named(hello.name)) {
     evict(old, Failure::refused, "another peer connected under the name " + hello.name);
   }
   const std::optional<int> slot = choose_slot(hello.name);
@@ -53,13 +50,14 @@ bool Roster::add(PeerId id, const Hello& hello) {
   std::string name = hello.name;
   const auto known = ledger_.slots.find(name);
   if (known == ledger_.slots.end() || known->second != *slot) {
-    const auto freed = std::erase_if(ledger_.slots, [&](auto& held) { return held.second == *slot; });
+    const auto freed =
+        std::erase_if(ledger_.slots, [&](auto& held) { return held.second == *slot; });
     if (!name.empty()) ledger_.slots[name] = *slot;
     output_.store |= freed > 0 || !name.empty();
   }
   if (name.empty()) {
     name = fmt::format("peer-{}", *slot);
-    while (!holders(name).empty() || ledger_.slots.contains(name)) name += '+';
+    while (!named(name).empty() || ledger_.slots.contains(name)) name += '+';
   }
 
   Peer& peer = peers_[id];
@@ -89,7 +87,7 @@ void Roster::remove(PeerId id, const std::string& reason, std::optional<Position
 }
 
 void Roster::evict(PeerId id, Failure failure, const std::string& reason) {
-  send(id, Dismissal{0, failure, "this peer was removed from the run: " + reason});
+  send(id, removal(reason, failure));
   remove(id, reason);
 }
 

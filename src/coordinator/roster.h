@@ -14,9 +14,9 @@ struct Peer {
   Member member;
   bool in_view = false;
   bool was_in_view = false;
-  std::optional<Enter> entry;  ///< Its open request.
+  std::optional<Enter> entry;                 ///< Its open request.
   std::pair<Ticket, int> last_commit{0, -1};  ///< With its run.
-  bool told = false;           ///< It knows that an open request waits for it.
+  bool told = false;                          ///< It knows that an open request waits for it.
 
   bool wants(Purpose purpose) const { return entry && entry->purpose == purpose; }
 };
@@ -42,6 +42,10 @@ class Roster {
   }
   std::vector<PeerId> view() const {
     return select([](const Peer& peer) { return peer.in_view; });
+  }
+  /// At most one.
+  std::vector<PeerId> named(const std::string& name) const {
+    return select([&](const Peer& peer) { return peer.member.name == name; });
   }
   /// Those outside the view that wait to get in.
   std::vector<PeerId> waiting() const {

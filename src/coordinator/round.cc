@@ -31,7 +31,8 @@ Round::Participant* Round::choose_donor() {
     if (!founding_) ++counts[one.report.fingerprint];
   }
   if (holders.empty()) return nullptr;
-  return *std::ranges::max_element(holders, {}, [&](auto* one) { return counts[one->report.fingerprint]; });
+  return *std::ranges::max_element(holders, {},
+                                   [&](auto* one) { return counts[one->report.fingerprint]; });
 }
 
 std::optional<Begin> Round::attempt(Epoch epoch) {
@@ -53,7 +54,8 @@ std::optional<Begin> Round::attempt(Epoch epoch) {
     if (&one != donor && (one.fetching || differs)) {
       one.fetching = true;
       begin.fetchers.push_back(one.id);
-      if (one.member) rejected_[one.name] = "its copy of the shared model differed from the others'";
+      if (one.member)
+        rejected_[one.name] = "its copy of the shared model differed from the others'";
     }
     if (one.member && one.report.has_work && !rejected_.contains(one.name)) {
       one.weight = one.report.weight;
@@ -125,8 +127,10 @@ Record Round::record() const {
 std::optional<std::string> difference(const Spec& own, const Spec& run) {
   const auto [mine, theirs] = std::ranges::mismatch(own, run);
   if (mine == own.end() && theirs == run.end()) return std::nullopt;
-  if (mine == own.end()) return fmt::format("the run has {}, and this peer does not", theirs->first);
-  if (theirs == run.end()) return fmt::format("this peer has {}, and the run does not", mine->first);
+  if (mine == own.end())
+    return fmt::format("the run has {}, and this peer does not", theirs->first);
+  if (theirs == run.end())
+    return fmt::format("this peer has {}, and the run does not", mine->first);
   if (mine->first != theirs->first) {
     return fmt::format("this peer has {} where the run has {}", mine->first, theirs->first);
   }

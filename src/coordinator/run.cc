@@ -189,12 +189,14 @@ void Run::commit() {
   }
   if (std::ranges::find(eligible, leader_) == eligible.end()) leader_ = eligible.front();
 
+  const bool counted = record.number > progress().round;
   if (round.founding()) {
-    output_.notes.push_back({false, fmt::format("the run starts, with {} peers", survivors.size())});
-  } else if (record.number > progress().round) {
-    output_.notes.push_back({false, fmt::format("round {} committed at step {}, from {} of {} peers",
-                                                record.number, record.step,
-                                                record.contributors.size(), survivors.size())});
+    output_.notes.push_back(
+        {false, fmt::format("the run starts, with {} peers", survivors.size())});
+  } else if (counted) {
+    output_.notes.push_back(
+        {false, fmt::format("round {} committed at step {}, from {} of {} peers", record.number,
+                            record.step, record.contributors.size(), survivors.size())});
   }
   progress() = {record.number, record.step, record.cursor, members_.empty() && reached_end};
   output_.store = true;
@@ -205,6 +207,7 @@ void Run::commit() {
     roster_.commit(one->id, {.epoch = round.epoch(),
                              .run = index_,
                              .record = record,
+                             .counted = counted,
                              .leader = leader_,
                              .released = !members_.contains(one->id)});
   }

@@ -16,6 +16,8 @@ bool same_secret(const std::string& a, const std::string& b) {
   return a.size() == b.size() && CRYPTO_memcmp(a.data(), b.data(), a.size()) == 0;
 }
 
+net::Frame frame_of(const ToPeer& message) { return net::Frame::of_text(encode(message)); }
+
 }  // namespace
 
 Server::Server(net::Env& env, ServerOptions options)
@@ -30,8 +32,9 @@ Server::Server(net::Env& env, ServerOptions options)
 
   net::Address address = options_.listen;
   if (address.port == 0) address.port = seat->port;
-  listener_ = env_.listen(address, seat->identity,
-                          [this](std::unique_ptr<net::Stream> stream) { accept(std::move(stream)); });
+  listener_ = env_.listen(address, seat->identity, [this](std::unique_ptr<net::Stream> stream) {
+    accept(std::move(stream));
+  });
   invite_.addresses = listener_->addresses();
   seat->port = invite_.addresses.front().port;
   if (const auto& advertise = options_.advertise) {
@@ -53,10 +56,11 @@ void Server::accept(std::unique_ptr<net::Stream> stream) {
   strangers_.insert(id);
   Connection& connection = connections_[id];
   connection.deadline = env_.after(kHelloTime, [this, id] { drop(id, "it showed no invite"); });
-  connection.channel =
-      net::Channel::open(env_, std::move(stream), {kMaxHelloBytes, kHelloTime},
-                         {.frame = [this, id](const net::Frame& frame) { receive(id, frame); },
-                          .closed = [this, id](const std::string& reason) { drop(id, reason); }});
+  connection.channel = net::Channel::open(
+      env_, std::move(stream), {kMaxHelloBytes, kHelloTime},
+      {.frame = [this, id](const net::Frame& frame) { receive(id, frame); },
+       .closed = [this, id](const std::string& reason) { drop(id, reason); },
+       .farewell = [](const std::string& reason) { return frame_of(removal(reason)); }});
 }
 
 void Server::receive(PeerId id, const net::Frame& frame) {
@@ -80,8 +84,9 @@ void Server::greet(PeerId id, Hello hello) {
         "version of Atoll on both",
         hello.version, kProtocolVersion);
   } else if (!same_secret(hello.secret, invite_.secret)) {
-    refusal = "the coordinator does not accept this invite: it is wrong or was revoked. Ask for "
-              "the current one";
+    refusal =
+        "the coordinator does not accept this invite: it is wrong or was revoked. Ask for "
+        "the current one";
   }
   if (!refusal.empty()) {
     log::info("refused a connection: {}", refusal);
@@ -106,7 +111,7 @@ void Server::drop(PeerId id, const std::string& reason) {
 
 void Server::send_last(PeerId id, const Dismissal& dismissal) {
   net::Channel& channel = *connections_.at(id).channel;
-  channel.send(net::Frame::of_text(encode(ToPeer{dismissal})));
+  channel.send(frame_of(dismissal));
   channel.finish();
 }
 
@@ -124,15 +129,16 @@ void Server::carry_out(const Output& output) {
 
   for (const auto& [id, message] : output.messages) {
     const auto found = connections_.find(id);
-    if (found != connections_.end()) found->second.channel->send(net::Frame::of_text(encode(message)));
+    if (found != connections_.end()) found->second.channel->send(frame_of(message));
   }
   for (const PeerId id : output.disconnect) {
     const auto found = connections_.find(id);
     if (found != connections_.end()) found->second.channel->finish();
   }
   for (const Output::Timer& timer : output.timers) {
-    timers_[timer.run] = env_.after(net::from_seconds(timer.seconds),
-                                    [this, run = timer.run] { carry_out(machine_->on_timer(run)); });
+    timers_[timer.run] = env_.after(net::from_seconds(timer.seconds), [this, run = timer.run] {
+      carry_out(machine_->on_timer(run));
+    });
   }
   for (const Output::Note& note : output.notes) {
     log::write(note.warning ? log::Level::warning : log::Level::info, note.text);

@@ -35,7 +35,7 @@ class Server {
   std::string invite_path() const { return store_.invite_path(); }
   const Ledger& ledger() const { return machine_->ledger(); }
 
-  void on_process_ended() { carry_out(machine_->on_process_ended()); }
+  void on_process_ended(const std::string& name) { carry_out(machine_->on_process_ended(name)); }
 
  private:
   struct Connection {

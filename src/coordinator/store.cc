@@ -32,8 +32,9 @@ std::optional<T> load(net::Env& env, const std::string& path) {
   try {
     const json object = json::parse(*text);
     if (const int format = object.at("format").get<int>(); format != kFormat) {
-      throw Error(fmt::format("{} has format {}, and this version of Atoll reads format {}; upgrade",
-                              path, format, kFormat));
+      throw Error(
+          fmt::format("{} has format {}, and this version of Atoll reads format {}; upgrade", path,
+                      format, kFormat));
     }
     return object.get<T>();
   } catch (const json::exception& error) {
@@ -50,7 +51,9 @@ void write(net::Env& env, const std::string& path, json object) {
 
 }  // namespace
 
-std::optional<Seat> DirectoryStore::load_seat() const { return load<Seat>(env_, folder_ + kSeatFile); }
+std::optional<Seat> DirectoryStore::load_seat() const {
+  return load<Seat>(env_, folder_ + kSeatFile);
+}
 
 std::optional<Ledger> DirectoryStore::load_ledger() const {
   return load<Ledger>(env_, folder_ + kLedgerFile);
@@ -64,6 +67,8 @@ std::optional<Invite> DirectoryStore::load_invite() const {
 
 void DirectoryStore::save(const Seat& seat) { write(env_, folder_ + kSeatFile, seat); }
 void DirectoryStore::save(const Ledger& ledger) { write(env_, folder_ + kLedgerFile, ledger); }
-void DirectoryStore::save(const Invite& invite) { env_.write_file(invite_path(), invite.encode() + '\n'); }
+void DirectoryStore::save(const Invite& invite) {
+  env_.write_file(invite_path(), invite.encode() + '\n');
+}
 
 }  // namespace libatoll::coordinator

@@ -28,7 +28,8 @@ bool send(Wire& wire, std::size_t to, const Call& call, std::span<const std::byt
   const std::size_t offset = payload_offset(call.shape.size());
   std::byte* room = wire.reserve(to, offset + payload.size());
   if (room == nullptr) return false;
-  const Head head{call.kind, call.dtype, call.op, static_cast<std::uint8_t>(call.shape.size()), call.root};
+  const Head head{call.kind, call.dtype, call.op, static_cast<std::uint8_t>(call.shape.size()),
+                  call.root};
   std::memset(room, 0, offset);
   std::memcpy(room, &head, sizeof(head));
   std::ranges::copy(std::as_bytes(std::span{call.shape}), room + sizeof(head));

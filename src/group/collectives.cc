@@ -66,7 +66,9 @@ void run(Session& session, const Call& call, Payload payload, Body body) {
 
 void allreduce(Session& session, const TensorView& in, std::byte* out, Op op) {
   const auto data = bytes_of(in);
-  const auto one_hop = [&](const Wire& wire) { return data.size() * (wire.size() - 1) <= kOneHopBytes; };
+  const auto one_hop = [&](const Wire& wire) {
+    return data.size() * (wire.size() - 1) <= kOneHopBytes;
+  };
   run(
       session, {Call::Kind::allreduce, in.dtype, op, 0, in.shape},
       [&](const Wire& wire) { return one_hop(wire) ? data : data.first(0); },
@@ -157,7 +159,9 @@ void allgather(Session& session, const TensorView& in,
 }
 
 void barrier(Session& session) {
-  run(session, {}, [](const Wire&) { return std::span<const std::byte>{}; }, [](Wire&, Opening&) {});
+  run(
+      session, {}, [](const Wire&) { return std::span<const std::byte>{}; },
+      [](Wire&, Opening&) {});
 }
 
 }  // namespace libatoll::collectives

@@ -28,7 +28,8 @@ Invite find_invite(net::Env& env, const std::string& text, const ConnectOptions&
   const char* source = options.invite.empty() ? "ATOLL_INVITE" : "invite=";
   if (Invite::looks_like(text)) return Invite::decode(text, source);
   // A damaged invite is still mostly a secret.
-  const bool may_be_secret = text.find("atoll1-") != std::string::npos && !text.ends_with(".invite");
+  const bool may_be_secret =
+      text.find("atoll1-") != std::string::npos && !text.ends_with(".invite");
   if (may_be_secret && text.find('/') == std::string::npos) {
     throw Refused(fmt::format("the invite in {} is mistyped; copy it again", source));
   }
@@ -43,7 +44,8 @@ Invite find_invite(net::Env& env, const std::string& text, const ConnectOptions&
                                 log::printable(text)));
     }
     if (env.now() >= deadline) throw Timeout("there is no invite at " + log::printable(text));
-    if (first) log::warning("there is no invite at {}; waiting for `atoll serve` to write it", text);
+    if (first)
+      log::warning("there is no invite at {}; waiting for `atoll serve` to write it", text);
     env.bell().wait(env.bell().count(), std::chrono::milliseconds(100));
     if (options.check_interrupt) options.check_interrupt();
   }
@@ -51,19 +53,23 @@ Invite find_invite(net::Env& env, const std::string& text, const ConnectOptions&
 
 // A job that a cluster launcher started would otherwise train as so many groups of one.
 void refuse_other_launchers() {
-  for (const char* variable : {"WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"}) {
+  for (const char* variable :
+       {"WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"}) {
     if (std::strtol(setting({}, variable).c_str(), nullptr, 10) > 1) {
-      throw Error(fmt::format("{} says that this is one of several processes, but there is no invite. "
-                              "Use `atoll launch`, or run `atoll serve` and set ATOLL_INVITE",
-                              variable));
+      throw Error(
+          fmt::format("{} says that this is one of several processes, but there is no invite. "
+                      "Use `atoll launch`, or run `atoll serve` and set ATOLL_INVITE",
+                      variable));
     }
   }
 }
 
 std::shared_ptr<Session> open_session(const ConnectOptions& options) {
   log::configure(log::Level::warning);
-  if (const std::string engine = setting(options.engine, "ATOLL_ENGINE"); !engine.empty() && engine != "stream") {
-    throw std::invalid_argument(fmt::format("unknown engine '{}'; choose from stream", log::printable(engine)));
+  if (const std::string engine = setting(options.engine, "ATOLL_ENGINE");
+      !engine.empty() && engine != "stream") {
+    throw std::invalid_argument(
+        fmt::format("unknown engine '{}'; choose from stream", log::printable(engine)));
   }
   if (!(options.timeout.count() > 0 && options.timeout <= std::chrono::years(100))) {
     throw std::invalid_argument("timeout must be a positive number of seconds, and finite");
@@ -74,8 +80,8 @@ std::shared_ptr<Session> open_session(const ConnectOptions& options) {
       .name = setting(options.name, "ATOLL_NAME"),
       .patience = net::from_seconds(options.timeout.count()),
       .check_interrupt = options.check_interrupt,
-      .threads = std::min<std::size_t>(std::strtoul(setting({}, "OMP_NUM_THREADS").c_str(), nullptr, 10),
-                                       usable_cores()),
+      .threads = std::min<std::size_t>(
+          std::strtoul(setting({}, "OMP_NUM_THREADS").c_str(), nullptr, 10), usable_cores()),
       .forked = [depth = net::fork_depth()] { return net::fork_depth() != depth; }};
   const std::string invite = setting(options.invite, "ATOLL_INVITE");
   if (invite.empty()) {
@@ -101,10 +107,12 @@ std::shared_ptr<Session> open_session(const ConnectOptions& options) {
 }
 
 bool same_settings(const ConnectOptions& a, const ConnectOptions& b) {
-  const auto fits = [&](std::string ConnectOptions::* field) { return (a.*field).empty() || a.*field == b.*field; };
-  return fits(&ConnectOptions::invite) && fits(&ConnectOptions::name) && fits(&ConnectOptions::engine) &&
-         fits(&ConnectOptions::listen) && fits(&ConnectOptions::advertise) &&
-         (a.shared_memory || !b.shared_memory);
+  const auto fits = [&](std::string ConnectOptions::* field) {
+    return (a.*field).empty() || a.*field == b.*field;
+  };
+  return fits(&ConnectOptions::invite) && fits(&ConnectOptions::name) &&
+         fits(&ConnectOptions::engine) && fits(&ConnectOptions::listen) &&
+         fits(&ConnectOptions::advertise) && (a.shared_memory || !b.shared_memory);
 }
 
 }  // namespace
@@ -119,7 +127,8 @@ Group connect(const ConnectOptions& options) {
     // A forked child that connected again would take its parent's name from it.
     session->check_process();
     if (!same_settings(options, current_options)) {
-      throw std::invalid_argument("this process already has a group with other options; close it first");
+      throw std::invalid_argument(
+          "this process already has a group with other options; close it first");
     }
     return Group(std::move(session));
   }

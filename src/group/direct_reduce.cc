@@ -85,7 +85,8 @@ class DirectReduce {
 
   bool combine() {
     bool ready = next_own_ < chunks_;
-    for_others([&](std::size_t rank) { ready &= !contributes_[rank] || peers_[rank].held != nullptr; });
+    for_others(
+        [&](std::size_t rank) { ready &= !contributes_[rank] || peers_[rank].held != nullptr; });
     if (!ready) return false;
 
     inputs_.clear();
@@ -138,7 +139,12 @@ class ArrayReduction final : public Reduction {
  public:
   ArrayReduction(Wire& wire, DType dtype, Op op, const std::byte* in, std::byte* out,
                  std::size_t count)
-      : pool_(wire.pool()), dtype_(dtype), op_(op), in_(in), out_(out), total_(count * size_of(dtype)) {
+      : pool_(wire.pool()),
+        dtype_(dtype),
+        op_(op),
+        in_(in),
+        out_(out),
+        total_(count * size_of(dtype)) {
     // Every peer gets the same number of chunks, each a whole number of cache lines.
     const std::size_t parts = wire.size() * ceil_div(total_, wire.size() * net::kChunkBytes);
     stride_ = std::max<std::size_t>(ceil_div(total_, std::max<std::size_t>(parts, 1) * 64), 1) * 64;
@@ -148,7 +154,9 @@ class ArrayReduction final : public Reduction {
   std::size_t bytes(std::size_t chunk) const override {
     return std::min(stride_, total_ - chunk * stride_);
   }
-  void produce(std::size_t chunk, std::byte* to) override { std::memcpy(to, lend(chunk), bytes(chunk)); }
+  void produce(std::size_t chunk, std::byte* to) override {
+    std::memcpy(to, lend(chunk), bytes(chunk));
+  }
   const std::byte* lend(std::size_t chunk) override { return in_ + chunk * stride_; }
   void combine(std::size_t chunk, std::span<const std::byte* const> contributions) override {
     kernels::reduce(dtype_, op_, contributions, out_ + chunk * stride_,

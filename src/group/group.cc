@@ -132,7 +132,8 @@ void Group::run_atomic(const std::function<void()>& block) {
 
 void Group::heal() {
   const Session::Turn turn(*session_);
-  if (in_atomic()) throw Error("heal() cannot be called inside an atomic block, which heals by itself");
+  if (in_atomic())
+    throw Error("heal() cannot be called inside an atomic block, which heals by itself");
   session_->poll();
   if (session_->adopt_view() && session_->view().epoch != 0) return;
   session_->enter(Purpose::heal);

@@ -37,9 +37,10 @@ Session::Turn::Turn(Session& session) {
 std::shared_ptr<Session> Session::open(std::shared_ptr<net::Env> env, SessionOptions options,
                                        std::unique_ptr<engines::LocalPort> local) {
   // A forked child has none of the threads that the destructor would wait for.
-  std::shared_ptr<Session> session(new Session(std::move(env), std::move(options)), [](Session* made) {
-    if (!made->options_.forked()) delete made;
-  });
+  std::shared_ptr<Session> session(new Session(std::move(env), std::move(options)),
+                                   [](Session* made) {
+                                     if (!made->options_.forked()) delete made;
+                                   });
   session->start(std::move(local));
   return session;
 }
@@ -155,7 +156,8 @@ void Session::drive(const std::function<Progress()>& step,
     }
     if (options_.check_interrupt) {
       interrupting_ = true;
-      const std::unique_ptr<bool, void (*)(bool*)> reset(&interrupting_, [](bool* flag) { *flag = false; });
+      const std::unique_ptr<bool, void (*)(bool*)> reset(&interrupting_,
+                                                         [](bool* flag) { *flag = false; });
       options_.check_interrupt();
     }
   }
@@ -173,7 +175,9 @@ bool Session::adopt_view() {
   const auto& members = view_.members;
   const auto own = std::ranges::find(members, welcome_.id, &Member::id);
   if (own == members.end()) throw Error("the coordinator sent a view without this peer");
-  const auto on_this_host = [&](const Member& one) { return one.contact.host == own->contact.host; };
+  const auto on_this_host = [&](const Member& one) {
+    return one.contact.host == own->contact.host;
+  };
   standing_.rank = static_cast<int>(own - members.begin());
   standing_.size = static_cast<int>(members.size());
   standing_.local_rank = static_cast<int>(std::count_if(members.begin(), own, on_this_host));
@@ -184,7 +188,9 @@ bool Session::adopt_view() {
 
 void Session::await_view() {
   drive([this] { return adopt_view() ? Progress::done : Progress::none; },
-        [this] { return welcome_.id != 0 ? "the other peers to connect or heal" : "the coordinator"; });
+        [this] {
+          return welcome_.id != 0 ? "the other peers to connect or heal" : "the coordinator";
+        });
 }
 
 void Session::enter(Purpose purpose, Report report) {

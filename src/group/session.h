@@ -38,7 +38,8 @@ struct SessionOptions {
 };
 
 /// One peer's side of a run: its line to the coordinator, its engine, and what it knows of the
-/// view. The loop only queues messages. They take effect in poll(), on the thread that holds a Turn.
+/// view. The loop only queues messages. They take effect in poll(), on the thread that holds a
+/// Turn.
 class Session {
  public:
   using Decision = std::variant<coordinator::Begin, coordinator::Commit, coordinator::Dismissal>;

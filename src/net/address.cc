@@ -11,9 +11,8 @@ namespace libatoll::net {
 
 Address Address::parse(std::string_view text, std::string_view source) {
   const auto invalid = [&] {
-    return std::invalid_argument(
-        fmt::format("{} is {:?}; write HOST:PORT, or [IPV6]:PORT, with a port from 0 to 65535",
-                    source, text));
+    return std::invalid_argument(fmt::format(
+        "{} is {:?}; write HOST:PORT, or [IPV6]:PORT, with a port from 0 to 65535", source, text));
   };
   const std::size_t colon = text.rfind(':');
   if (colon == std::string_view::npos) throw invalid();

@@ -146,7 +146,12 @@ void Channel::tick() {
   ticks_unheard_ = paused_ ? 0 : ticks_unheard_ + 1;
   ++ticks_unspoken_;
   if (ticks_unheard_ > kTicksInSilence || (finishing_ && ticks_unspoken_ > kTicksInSilence)) {
-    return fail(fmt::format("it was silent for {:g} s", seconds(limits_.silence)));
+    const std::string reason = fmt::format("it was silent for {:g} s", seconds(limits_.silence));
+    if (handlers_->farewell && !finishing_) {
+      outgoing_.push_back(handlers_->farewell(reason));
+      write_some();
+    }
+    return fail(reason);
   }
   if (ticks_unspoken_ >= kTicksBetweenHeartbeats && outgoing_.empty()) send(Frame(0));
   set_limits(limits_);

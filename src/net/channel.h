@@ -22,6 +22,8 @@ class Channel : public std::enable_shared_from_this<Channel> {
     std::function<void(const std::string& reason)> closed;
     /// Optional: a frame has been written.
     std::function<void(Frame)> sent;
+    /// Optional: a last frame for a silent other end, to find if it wakes. It may not get there.
+    std::function<Frame(const std::string& reason)> farewell;
   };
 
   struct Limits {
@@ -34,7 +36,9 @@ class Channel : public std::enable_shared_from_this<Channel> {
                                        Handlers handlers, std::shared_ptr<FramePool> pool = {});
 
   void set_limits(Limits limits);
-  void set_handlers(Handlers handlers) { handlers_ = std::make_shared<Handlers>(std::move(handlers)); }
+  void set_handlers(Handlers handlers) {
+    handlers_ = std::make_shared<Handlers>(std::move(handlers));
+  }
   const std::string& fingerprint() const { return fingerprint_; }
 
   void send(Frame frame);

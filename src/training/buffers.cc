@@ -36,7 +36,8 @@ void Buffers::read(Bytes& into) const {
   into.resize(offsets_.back());
   for (std::size_t i = 0; i < views_.size(); ++i) {
     const auto to = part(into, i);
-    kernels::copy(views_[i].place, to.data(), static_cast<const std::byte*>(views_[i].data), to.size());
+    kernels::copy(views_[i].place, to.data(), static_cast<const std::byte*>(views_[i].data),
+                  to.size());
   }
 }
 
@@ -88,7 +89,8 @@ bool Buffers::changes_are_finite() const {
   return true;
 }
 
-void Buffers::exchange(Wire& wire, const coordinator::Begin& begin, std::span<const double> weights) {
+void Buffers::exchange(Wire& wire, const coordinator::Begin& begin,
+                       std::span<const double> weights) {
   result_.clear();
   if (begin.changed_buffers.empty()) return;
   std::vector<std::uint32_t> floating;

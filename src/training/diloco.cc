@@ -9,7 +9,8 @@
 namespace libatoll {
 
 DiLoCo::DiLoCo(Group group, Model model, DiLoCoOptions options)
-    : trainer_(std::make_unique<Trainer>(*this, std::move(group), std::move(model), std::move(options))),
+    : trainer_(
+          std::make_unique<Trainer>(*this, std::move(group), std::move(model), std::move(options))),
       exceptions_at_start_(std::uncaught_exceptions()) {
   try {
     trainer_->join();
@@ -35,7 +36,9 @@ void DiLoCo::finish() {
   }
 }
 
-std::optional<std::int64_t> DiLoCo::next_step(std::int64_t total) { return trainer_->next_step(total); }
+std::optional<std::int64_t> DiLoCo::next_step(std::int64_t total) {
+  return trainer_->next_step(total);
+}
 void DiLoCo::stop() { trainer_->stopped_ = true; }
 bool DiLoCo::finished() const { return trainer_->finished_; }
 void DiLoCo::log(const std::string& key, double value) { trainer_->log(key, value); }

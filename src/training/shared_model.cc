@@ -32,7 +32,8 @@ class Updates final : public Reduction {
 
   /// Throws the Verdict on a bad update.
   void produce(std::size_t chunk, std::byte* to) override {
-    if (const Verdict verdict = replica_.encode(chunk, to); verdict != Verdict::ok) throw Verdict{verdict};
+    if (const Verdict verdict = replica_.encode(chunk, to); verdict != Verdict::ok)
+      throw Verdict{verdict};
   }
   const std::byte* lend(std::size_t chunk) override {
     produce(chunk, own_.data());
@@ -81,7 +82,8 @@ void SharedModel::bind() {
                                               tensor.name, to_string(tensor.view.dtype)));
     }
     if (tensor.view.place.gpu != trained.front().place.gpu) {
-      throw std::invalid_argument(tensor.name + " is on another device than the parameters before it");
+      throw std::invalid_argument(tensor.name +
+                                  " is on another device than the parameters before it");
     }
   }
   trained_ = std::move(trained);
@@ -93,19 +95,22 @@ void SharedModel::locate() {
   if (!model_.locate) return;
   std::vector<TensorView> views = model_.locate();
   if (views.size() != model_.tensors.size()) {
-    throw std::invalid_argument(fmt::format("the model had {} tensors when it joined the run, and has {} now",
-                                            model_.tensors.size(), views.size()));
+    throw std::invalid_argument(
+        fmt::format("the model had {} tensors when it joined the run, and has {} now",
+                    model_.tensors.size(), views.size()));
   }
   for (std::size_t i = 0; i < views.size(); ++i) {
     Tensor& tensor = model_.tensors[i];
     const TensorView& was = tensor.view;
     if (views[i].dtype != was.dtype || views[i].shape != was.shape) {
-      throw std::invalid_argument(fmt::format(
-          "{} was {} of shape {} when it joined the run, and is {} of shape {} now", tensor.name,
-          to_string(was.dtype), to_string(was.shape), to_string(views[i].dtype), to_string(views[i].shape)));
+      throw std::invalid_argument(
+          fmt::format("{} was {} of shape {} when it joined the run, and is {} of shape {} now",
+                      tensor.name, to_string(was.dtype), to_string(was.shape),
+                      to_string(views[i].dtype), to_string(views[i].shape)));
     }
     if (views[i].place.gpu != was.place.gpu) {
-      throw std::invalid_argument(tensor.name + " has moved to another device; move the model before it joins the run");
+      throw std::invalid_argument(
+          tensor.name + " has moved to another device; move the model before it joins the run");
     }
     tensor.view = std::move(views[i]);
   }
@@ -122,8 +127,9 @@ void SharedModel::capture() {
 
 void SharedModel::describe(coordinator::Spec& spec) const {
   for (const auto& [name, view, role] : model_.tensors) {
-    spec.emplace_back(name, fmt::format("{} {} of shape {}", kRoles.at(static_cast<std::size_t>(role)),
-                                        to_string(view.dtype), to_string(view.shape)));
+    spec.emplace_back(name,
+                      fmt::format("{} {} of shape {}", kRoles.at(static_cast<std::size_t>(role)),
+                                  to_string(view.dtype), to_string(view.shape)));
   }
 }
 
@@ -147,7 +153,8 @@ void SharedModel::transfer_state(Wire& wire, const coordinator::Begin& begin) {
     };
     std::vector<Outgoing> outgoing;
     outgoing.reserve(fetchers.size());
-    for (const std::size_t rank : fetchers) outgoing.push_back({rank, replica_->state_bytes(), fill});
+    for (const std::size_t rank : fetchers)
+      outgoing.push_back({rank, replica_->state_bytes(), fill});
     transfer(wire, outgoing, {});
     hand_out(wire, donor, fetchers, buffers_.state());
     frozen_.donate(wire, fetchers);

@@ -9,8 +9,8 @@
 
 namespace libatoll::training {
 
-/// This peer's copy of the run's state, beside the caller's tensors, and its part in an attempt at a
-/// round. The caller's trained tensors and buffers change only in commit() and the swaps.
+/// This peer's copy of the run's state, beside the caller's tensors, and its part in an attempt at
+/// a round. The caller's trained tensors and buffers change only in commit() and the swaps.
 class SharedModel {
  public:
   /// Starts as a copy of the caller's model. Throws std::invalid_argument.

@@ -28,7 +28,8 @@ DiLoCoOptions checked(DiLoCoOptions o) {
           "outer_momentum must be at least 0 and below 1", o.outer_momentum);
   require(o.outer_warmup.value_or(0) >= 0, "outer_warmup must be at least 0",
           static_cast<double>(o.outer_warmup.value_or(0)));
-  require(o.weight >= 0 && std::isfinite(o.weight), "weight must be at least 0 and finite", o.weight);
+  require(o.weight >= 0 && std::isfinite(o.weight), "weight must be at least 0 and finite",
+          o.weight);
   return o;
 }
 
@@ -55,8 +56,8 @@ Spec DiLoCo::Trainer::spec() const {
 }
 
 void DiLoCo::Trainer::require_own_turn(std::string_view what) const {
-  const char* place = swapped_            ? "shared()"
-                      : in_callback_      ? "on_round"
+  const char* place = swapped_             ? "shared()"
+                      : in_callback_       ? "on_round"
                       : group_.in_atomic() ? "an atomic block"
                                            : nullptr;
   if (place != nullptr) throw Error(fmt::format("cannot {} inside {}", what, place));
@@ -68,7 +69,8 @@ void DiLoCo::Trainer::join() {
 }
 
 void DiLoCo::Trainer::step() {
-  if (state_ == State::too_late) throw Error("cannot train: the run had finished before this peer came");
+  if (state_ == State::too_late)
+    throw Error("cannot train: the run had finished before this peer came");
   if (state_ == State::left) throw Error("cannot train: this peer has left the run");
   require_own_turn("take a step");
   if (!looping_) ++cursor_;
@@ -101,8 +103,9 @@ std::optional<std::int64_t> DiLoCo::Trainer::next_step(std::int64_t total) {
 
 void DiLoCo::Trainer::log(const std::string& key, double value) {
   if (key.size() > kLongestKey || (metrics_.size() == kMostMetrics && !metrics_.contains(key))) {
-    throw std::invalid_argument(fmt::format("a round takes at most {} metrics, with names of at most {} bytes",
-                                            kMostMetrics, kLongestKey));
+    throw std::invalid_argument(
+        fmt::format("a round takes at most {} metrics, with names of at most {} bytes",
+                    kMostMetrics, kLongestKey));
   }
   if (!std::isfinite(value)) return;
   Mean& mean = metrics_[key];
@@ -111,7 +114,8 @@ void DiLoCo::Trainer::log(const std::string& key, double value) {
 }
 
 void DiLoCo::Trainer::swap(bool in) {
-  if (swapped_ == in) throw Error(in ? "shared() cannot be nested" : "the shared model is not swapped in");
+  if (swapped_ == in)
+    throw Error(in ? "shared() cannot be nested" : "the shared model is not swapped in");
   const Session::Turn turn(session_);
   // Once the peer has left in good order, its tensors are the shared model.
   if (model_) in ? model_->swap_in() : model_->swap_out();
@@ -171,24 +175,24 @@ DiLoCo::Trainer::Result DiLoCo::Trainer::agree(Report report) {
 void DiLoCo::Trainer::round(bool leaving) {
   const Session::Turn turn(session_);
   const net::Duration start = session_.env().now();
-  const std::int64_t before = record_.number;
+  Result result;
   try {
-    const Result result = agree(report(leaving));
+    result = agree(report(leaving));
     conclude(result, net::seconds(session_.env().now() - start));
   } catch (...) {
     abandon();
     throw;
   }
 
-  if (record_.number == before || state_ == State::too_late || !options_.on_round) return;
+  if (!result.commit.counted || !options_.on_round) return;
   in_callback_ = true;
-  const std::unique_ptr<bool, void (*)(bool*)> reset(&in_callback_, [](bool* flag) { *flag = false; });
+  const std::unique_ptr<bool, void (*)(bool*)> reset(&in_callback_,
+                                                     [](bool* flag) { *flag = false; });
   options_.on_round(run_);
 }
 
 void DiLoCo::Trainer::conclude(const Result& result, double seconds) {
   const Commit& commit = result.commit;
-  const bool is_new = commit.record.number > record_.number;
   if (state_ == State::joining) cursor_ = commit.record.cursor;
   index_ = commit.run;
   record_ = commit.record;
@@ -196,8 +200,10 @@ void DiLoCo::Trainer::conclude(const Result& result, double seconds) {
     state_ = State::too_late;
     finished_ = true;
     model_.reset();
-    log::warning("the run finished at step {} before this peer came, so it takes no steps and keeps "
-                 "its own model. To train again, start a coordinator in a new folder", record_.step);
+    log::warning(
+        "the run finished at step {} before this peer came, so it takes no steps and keeps "
+        "its own model. To train again, start a coordinator in a new folder",
+        record_.step);
     return;
   }
 
@@ -214,7 +220,7 @@ void DiLoCo::Trainer::conclude(const Result& result, double seconds) {
       log::warning("round {} left out {}: {}", record_.number, name, reason);
     }
   }
-  if (!is_new) return;
+  if (!commit.counted) return;
 
   seconds += net::seconds(session_.env().now() - start);
   last_round_ = Round{record_.number,  record_.step, record_.contributors, record_.rejected,
@@ -226,9 +232,11 @@ void DiLoCo::Trainer::conclude(const Result& result, double seconds) {
                               : fmt::format("{}: {}", record_.rejected.begin()->first,
                                             record_.rejected.begin()->second);
   if (empty_rounds_ >= kMostEmptyRounds) {
-    throw Error(log::printable(fmt::format("{} rounds in a row had no usable update ({})", empty_rounds_, why)));
+    throw Error(log::printable(
+        fmt::format("{} rounds in a row had no usable update ({})", empty_rounds_, why)));
   }
-  log::warning("round {} had no usable update ({}), so the model stays as it was", record_.number, why);
+  log::warning("round {} had no usable update ({}), so the model stays as it was", record_.number,
+               why);
 }
 
 }  // namespace libatoll

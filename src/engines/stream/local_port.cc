@@ -55,11 +55,13 @@ net::Fd receive_fd(int socket, Note& note) {
 }
 
 net::Fd open_socket() {
-  return net::Fd([] { return ::socket(AF_UNIX, SOCK_SEQPACKET | SOCK_NONBLOCK | SOCK_CLOEXEC, 0); });
+  return net::Fd(
+      [] { return ::socket(AF_UNIX, SOCK_SEQPACKET | SOCK_NONBLOCK | SOCK_CLOEXEC, 0); });
 }
 
 // Calls bind or connect.
-bool attach(int (*call)(int, const sockaddr*, socklen_t), const net::Fd& fd, const std::string& name) {
+bool attach(int (*call)(int, const sockaddr*, socklen_t), const net::Fd& fd,
+            const std::string& name) {
   sockaddr_un address{.sun_family = AF_UNIX};
   const std::size_t length = name.copy(address.sun_path + 1, sizeof(address.sun_path) - 1);
   return fd && call(fd.get(), reinterpret_cast<const sockaddr*>(&address),
@@ -150,7 +152,8 @@ void LocalPort::take(Call& call, const Note& note, net::Fd received) {
     return;
   }
   if (!call.caller) send_fd(call.socket->fd(), {}, env_.bell().fd());
-  call.link = std::make_shared<MemoryLink>(std::move(call.memory), std::move(received), call.caller);
+  call.link =
+      std::make_shared<MemoryLink>(std::move(call.memory), std::move(received), call.caller);
   handlers_.linked(call.peer, call.link);
 }
 

@@ -10,9 +10,10 @@
 
 namespace libatoll::engines {
 
-/// Makes shared-memory links with peers that an abstract Unix socket reaches: those on this machine,
-/// in this network namespace. Both ends must run as one user, and the caller shows a token that only
-/// the coordinator's roster gives. The socket stays open, to tell when the other end is gone.
+/// Makes shared-memory links with peers that an abstract Unix socket reaches: those on this
+/// machine, in this network namespace. Both ends must run as one user, and the caller shows a token
+/// that only the coordinator's roster gives. The socket stays open, to tell when the other end is
+/// gone.
 ///
 /// It belongs to the loop.
 class LocalPort {

@@ -32,7 +32,8 @@ StreamEngine::StreamEngine(net::Env& env, net::Identity identity, const net::Add
 coordinator::Contact StreamEngine::contact(const std::optional<net::Address>& advertise) const {
   std::vector<net::Address> addresses = listener_->addresses();
   if (advertise) {
-    addresses = {{advertise->host, advertise->port != 0 ? advertise->port : addresses.front().port}};
+    addresses = {
+        {advertise->host, advertise->port != 0 ? advertise->port : addresses.front().port}};
   }
   coordinator::Contact contact{.host = env_.host_id()};
   for (const net::Address& address : addresses) contact.addresses.push_back(address.to_string());
@@ -59,14 +60,16 @@ void StreamEngine::on_view(const coordinator::View& view) {
   {
     // An open link outlives the view: a peer that left may still be delivering its last frames.
     const std::lock_guard lock(mutex_);
-    std::erase_if(links_, [&](auto& one) { return !members.contains(one.first) && one.second->closed(); });
+    std::erase_if(links_,
+                  [&](auto& one) { return !members.contains(one.first) && one.second->closed(); });
     std::erase_if(neighbors_, [&](auto& one) {
       return !members.contains(one.first) && !links_.contains(one.first) && !one.second.dialing;
     });
   }
 
   const std::string host = env_.host_id();
-  const auto here = std::ranges::count_if(view.members, [&](auto& m) { return m.contact.host == host; });
+  const auto here =
+      std::ranges::count_if(view.members, [&](auto& m) { return m.contact.host == host; });
   for (const Member& member : view.members) {
     if (member.id < self_ && !neighbors_.contains(member.id)) dial(member, here - 1);
   }
@@ -90,14 +93,15 @@ void StreamEngine::dial(const Member& peer, std::size_t neighbors) {
   if (addresses.size() > 1 && peer.contact.host != env_.host_id()) {
     std::erase_if(addresses, [](const net::Address& address) { return address.is_loopback(); });
   }
-  neighbor.dialing = env_.dial(
-      addresses, identity_, peer.contact.fingerprint, silence_, [this, id = peer.id](net::Dialed dialed) {
-        if (!dialed.stream) return on_closed(id, dialed.error);
-        // Several of its addresses may have answered. The greeting says which stream is the one.
-        auto channel = open(std::move(dialed.stream), {});
-        channel->send(net::Frame::of_text(""));
-        adopt(id, std::move(channel));
-      });
+  neighbor.dialing = env_.dial(addresses, identity_, peer.contact.fingerprint, silence_,
+                               [this, id = peer.id](net::Dialed dialed) {
+                                 if (!dialed.stream) return on_closed(id, dialed.error);
+                                 // Several of its addresses may have answered. The greeting says
+                                 // which stream is the one.
+                                 auto channel = open(std::move(dialed.stream), {});
+                                 channel->send(net::Frame::of_text(""));
+                                 adopt(id, std::move(channel));
+                               });
 }
 
 std::shared_ptr<net::Channel> StreamEngine::open(std::unique_ptr<net::Stream> stream,
@@ -106,7 +110,8 @@ std::shared_ptr<net::Channel> StreamEngine::open(std::unique_ptr<net::Stream> st
 }
 
 void StreamEngine::accept(std::unique_ptr<net::Stream> stream) {
-  if (strangers_.size() >= kMostStrangers + by_fingerprint_.size()) strangers_.erase(strangers_.begin());
+  if (strangers_.size() >= kMostStrangers + by_fingerprint_.size())
+    strangers_.erase(strangers_.begin());
   const std::uint64_t call = calls_++;
   const auto greeted = [this, call](const net::Frame&) {
     strangers_.at(call).greeted = true;
@@ -117,8 +122,9 @@ void StreamEngine::accept(std::unique_ptr<net::Stream> stream) {
     strangers_.at(call).channel->close();
     strangers_.erase(call);
   };
-  strangers_[call] = {open(std::move(stream), {greeted, [forget](const std::string&) { forget(); }}),
-                      env_.after(silence_, forget)};
+  strangers_[call] = {
+      open(std::move(stream), {greeted, [forget](const std::string&) { forget(); }}),
+      env_.after(silence_, forget)};
 }
 
 void StreamEngine::identify_strangers() {
@@ -173,7 +179,8 @@ void StreamEngine::drain() {
 }
 
 void StreamEngine::check_drained() {
-  drained_ = std::ranges::none_of(neighbors_, [](auto& one) { return one.second.channel != nullptr; });
+  drained_ =
+      std::ranges::none_of(neighbors_, [](auto& one) { return one.second.channel != nullptr; });
   env_.bell().ring();
 }
 

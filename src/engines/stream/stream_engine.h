@@ -51,7 +51,8 @@ class StreamEngine final : public Engine {
   void on_view(const coordinator::View& view);
   void dial(const coordinator::Member& peer, std::size_t neighbors);
   void accept(std::unique_ptr<net::Stream> stream);
-  std::shared_ptr<net::Channel> open(std::unique_ptr<net::Stream> stream, net::Channel::Handlers handlers);
+  std::shared_ptr<net::Channel> open(std::unique_ptr<net::Stream> stream,
+                                     net::Channel::Handlers handlers);
   void identify_strangers();
   void adopt(coordinator::PeerId peer, std::shared_ptr<net::Channel> channel);
   void on_linked(coordinator::PeerId peer, std::shared_ptr<Link> link);

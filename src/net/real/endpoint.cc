@@ -55,8 +55,9 @@ Address Endpoint::address() const {
 }
 
 Fd Endpoint::open_socket() const {
-  return Fd(
-      [this] { return ::socket(storage.ss_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0); });
+  return Fd([this] {
+    return ::socket(storage.ss_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+  });
 }
 
 void disable_nagle(int fd) {

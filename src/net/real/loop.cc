@@ -75,15 +75,15 @@ std::unique_ptr<Pending> Loop::resolve(
 
   using Resolver = asio::ip::tcp::resolver;
   auto lookup = std::make_unique<Cancellable<Resolver>>(state_->context);
-  lookup->source->async_resolve(
-      host, "0", Resolver::numeric_service,
-      [token = lookup->token(), done = std::move(done)](asio::error_code error,
-                                                        const Resolver::results_type& found) {
-        if (token.expired()) return;
-        std::vector<std::string> hosts;
-        for (const auto& entry : found) hosts.push_back(entry.endpoint().address().to_string());
-        done(hosts, error.message());
-      });
+  lookup->source->async_resolve(host, "0", Resolver::numeric_service,
+                                [token = lookup->token(), done = std::move(done)](
+                                    asio::error_code error, const Resolver::results_type& found) {
+                                  if (token.expired()) return;
+                                  std::vector<std::string> hosts;
+                                  for (const auto& entry : found)
+                                    hosts.push_back(entry.endpoint().address().to_string());
+                                  done(hosts, error.message());
+                                });
   return lookup;
 }
 

@@ -42,7 +42,8 @@ class Dial final : public Pending {
   void connect(const Address& address) {
     const Endpoint endpoint = Endpoint::of(address);
     Fd fd = endpoint.open_socket();
-    if (!fd || (::connect(fd.get(), endpoint.get(), endpoint.length) != 0 && errno != EINPROGRESS)) {
+    if (!fd ||
+        (::connect(fd.get(), endpoint.get(), endpoint.length) != 0 && errno != EINPROGRESS)) {
       return note(address, last_error());
     }
     disable_nagle(fd.get());

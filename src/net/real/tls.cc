@@ -31,7 +31,8 @@ void require(bool worked, std::string_view what) {
 
 std::string fingerprint_of(const X509* certificate) {
   std::array<unsigned char, SHA256_DIGEST_LENGTH> digest{};
-  if (certificate == nullptr || X509_digest(certificate, EVP_sha256(), digest.data(), nullptr) != 1) {
+  if (certificate == nullptr ||
+      X509_digest(certificate, EVP_sha256(), digest.data(), nullptr) != 1) {
     throw StreamClosed("it showed no usable certificate");
   }
   return to_hex(digest);
@@ -75,13 +76,13 @@ TlsContext::TlsContext(const Identity& identity)
   const Certificate certificate(PEM_read_bio_X509(pem.get(), nullptr, nullptr, nullptr));
   require(context_ && key && certificate, "read the TLS key");
 
-  require(SSL_CTX_set_min_proto_version(get(), TLS1_3_VERSION) == 1 &&
-              SSL_CTX_set_ciphersuites(
-                  get(), "TLS_AES_128_GCM_SHA256:TLS_CHACHA20_POLY1305_SHA256") == 1 &&
-              SSL_CTX_use_certificate(get(), certificate.get()) == 1 &&
-              SSL_CTX_use_PrivateKey(get(), key.get()) == 1 &&
-              SSL_CTX_set_num_tickets(get(), 0) == 1,
-          "set up TLS");
+  require(
+      SSL_CTX_set_min_proto_version(get(), TLS1_3_VERSION) == 1 &&
+          SSL_CTX_set_ciphersuites(get(), "TLS_AES_128_GCM_SHA256:TLS_CHACHA20_POLY1305_SHA256") ==
+              1 &&
+          SSL_CTX_use_certificate(get(), certificate.get()) == 1 &&
+          SSL_CTX_use_PrivateKey(get(), key.get()) == 1 && SSL_CTX_set_num_tickets(get(), 0) == 1,
+      "set up TLS");
   SSL_CTX_set_verify(get(), SSL_VERIFY_PEER | SSL_VERIFY_FAIL_IF_NO_PEER_CERT, nullptr);
   SSL_CTX_set_cert_verify_callback(get(), [](X509_STORE_CTX*, void*) { return 1; }, nullptr);
   SSL_CTX_set_max_cert_list(get(), 8 << 10);

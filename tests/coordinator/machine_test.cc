@@ -1,0 +1,117 @@
+#include "coordinator/machine.h"
+
+#include <gtest/gtest.h>
+
+namespace libatoll::coordinator {
+namespace {
+
+template <class Message>
+std::vector<std::pair<PeerId, Message>> all(const Output& output) {
+  std::vector<std::pair<PeerId, Message>> found;
+  for (const auto& [id, message] : output.messages) {
+    if (const auto* one = std::get_if<Message>(&message)) found.emplace_back(id, *one);
+  }
+  return found;
+}
+
+// Peers 1, 2 and 3, who have founded a run.
+class FoundedRun : public testing::Test {
+ protected:
+  void SetUp() override {
+    for (const PeerId id : {1, 2, 3}) machine.on_message(id, Hello{});
+    ASSERT_EQ(all<Commit>(vote_all(enter_all({7, 7, 7}, -1))).size(), 3);
+  }
+
+  Begin enter_all(const std::vector<std::uint64_t>& fingerprints, int run = 0) {
+    Output output;
+    for (PeerId id = 1; id <= fingerprints.size(); ++id) {
+      const Report report{
+          .run = run, .fingerprint = fingerprints[id - 1], .has_work = run == 0, .steps = 5};
+      output = machine.on_message(id, Enter{1, Purpose::train, {}, report});
+    }
+    return all<Begin>(output).at(0).second;
+  }
+
+  Output vote_all(const Begin& begin) {
+    Output output;
+    for (const PeerId id : begin.participants) output = machine.on_message(id, Vote{begin.epoch});
+    return output;
+  }
+
+  Machine machine{{.peers = 3}, {}};
+};
+
+TEST_F(FoundedRun, TheMajorityRepairsADivergedPeerAndLeavesItsUpdateOut) {
+  const Begin begin = enter_all({8, 7, 7});
+  EXPECT_EQ(begin.donor, 2);
+  EXPECT_EQ(begin.fetchers, std::vector<PeerId>{1});
+  EXPECT_EQ(begin.weights, (std::vector<double>{0, 1, 1}));
+  EXPECT_TRUE(all<Commit>(vote_all(begin)).at(0).second.record.rejected.contains("peer-0"));
+}
+
+TEST_F(FoundedRun, ADivergedPeerNeverBecomesTheDonor) {
+  enter_all({8, 7, 7});
+  EXPECT_EQ(all<Begin>(machine.on_lost(2, "gone")).at(0).second.donor, 3);
+  EXPECT_EQ(all<Dismissal>(machine.on_lost(3, "gone")).at(0).second.reason,
+            "every peer that held the run's model was lost");
+}
+
+TEST_F(FoundedRun, AVoteForAnEarlierAttemptCommitsNothing) {
+  const Begin first = enter_all({7, 7, 7});
+  machine.on_message(1, Vote{first.epoch});
+  const Begin second = all<Begin>(machine.on_lost(3, "gone")).at(0).second;
+  EXPECT_GT(second.epoch, first.epoch);
+  machine.on_message(2, Vote{second.epoch});
+  EXPECT_TRUE(all<Commit>(machine.on_message(1, Vote{first.epoch})).empty());
+
+  const Output output = machine.on_message(1, Vote{second.epoch});
+  EXPECT_EQ(all<Commit>(output).at(0).second.record.contributors.size(), 2);
+  EXPECT_TRUE(output.store);
+  EXPECT_EQ(machine.ledger().runs.at(0).step, 5);
+}
+
+TEST_F(FoundedRun, ARoundCommitsIfEverySurvivorHoldsTheResult) {
+  const Begin begin = enter_all({7, 7, 7});
+  machine.on_message(1, Vote{begin.epoch});
+  machine.on_message(2, Vote{begin.epoch});
+  EXPECT_EQ(all<Commit>(machine.on_lost(3, "gone")).at(0).second.record.contributors.size(), 3);
+}
+
+TEST_F(FoundedRun, ARestartReusesNoEpoch) {
+  const Epoch last = enter_all({7, 7, 7}).epoch;
+  Machine restarted({}, machine.ledger());
+  const Output output = restarted.on_message(1, Hello{});
+  EXPECT_GT(all<View>(output).at(0).second.epoch, last);
+  EXPECT_TRUE(output.store);
+}
+
+TEST_F(FoundedRun, ThePeerWithTheMostBrokenLinksGoesOnceAllEndsHaveAnswered) {
+  machine.on_message(2, Broken{1, "no answer"});
+  const Probe probe = all<Probe>(machine.on_message(3, Broken{1, "no answer"})).at(0).second;
+  EXPECT_TRUE(machine.on_message(2, probe).disconnect.empty());
+  EXPECT_TRUE(machine.on_message(3, probe).disconnect.empty());
+  EXPECT_EQ(machine.on_message(1, probe).disconnect, std::vector<PeerId>{1});
+}
+
+TEST_F(FoundedRun, ALinkThatBrokeBecauseOneEndDiedCostsNobodyElse) {
+  const Probe probe = all<Probe>(machine.on_message(3, Broken{1, "closed"})).at(0).second;
+  EXPECT_TRUE(machine.on_message(3, probe).disconnect.empty());
+  EXPECT_EQ(machine.on_lost(1, "gone").disconnect, std::vector<PeerId>{1});
+}
+
+TEST_F(FoundedRun, APeerThatReturnsUnderItsNameReplacesItself) {
+  const Output output = machine.on_message(4, Hello{.name = "peer-1"});
+  EXPECT_EQ(output.disconnect, std::vector<PeerId>{2});
+  EXPECT_EQ(all<Welcome>(output).at(0).second.slot, 1);
+}
+
+TEST_F(FoundedRun, ANewcomerThatWithdrawsJustAfterItsCommitIsNotWaitedFor) {
+  machine.on_message(4, Hello{});
+  machine.on_message(4, Enter{1, Purpose::train});
+  ASSERT_EQ(all<Commit>(vote_all(enter_all({7, 7, 7}))).size(), 4);
+  machine.on_message(4, Withdraw{.ticket = 2});
+  EXPECT_EQ(enter_all({7, 7, 7}).participants.size(), 3);
+}
+
+}  // namespace
+}  // namespace libatoll::coordinator

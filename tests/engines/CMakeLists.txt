@@ -1,0 +1,1 @@
+atoll_add_test(engines_test memory_link_test.cc)

@@ -1,0 +1,162 @@
+"""The `atoll` program, and the examples as users run them."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import atoll
+from harness import ATOLL, PATIENCE, ROOT, wait_for
+
+
+def run(*arguments, **options):
+    command = [ATOLL, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE, **options)
+
+
+@pytest.fixture
+def script(tmp_path):
+    def write(text):
+        (tmp_path / "script.py").write_text("import os, sys, time, atoll\n" + text)
+        return tmp_path / "script.py"
+
+    return write
+
+
+def running(pid):
+    status = Path(f"/proc/{pid}/stat")
+    try:
+        return status.read_text().rsplit(")", 1)[1].split()[0] != "Z"
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+
+
+def test_launch_gives_each_peer_its_slot_arguments_and_share_of_the_cores(script, tmp_path):
+    path = script(
+        "group = atoll.connect()\n"
+        "print(group.name, group.slot, group.size, os.environ['OMP_NUM_THREADS'], sys.argv[1:])\n"
+        "print(sys.prefix, end='', file=sys.stderr)\n"
+    )
+    environment = {**os.environ, "TMPDIR": str(tmp_path)}
+    del environment["OMP_NUM_THREADS"]
+    done = run("launch", "-n", 3, path, "-n", "a b", "--out", "--help", env=environment)
+    threads = max(len(os.sched_getaffinity(0)) // 3, 1)
+    arguments = ["-n", "a b", "--out", "--help"]
+    assert sorted(done.stdout.splitlines()) == [
+        f"[peer-{k}] peer-{k} {k} 3 {threads} {arguments}" for k in range(3)
+    ]
+    assert f"[peer-2] {sys.prefix}\n" in done.stderr
+    assert done.returncode == 0
+    assert list(tmp_path.iterdir()) == [path]
+
+
+def test_launch_runs_any_program_and_keeps_lines_whole():
+    done = run("launch", "-n", 2, "sh", "-c", "for i in $(seq 300); do printf a; echo b; done")
+    assert sorted(done.stdout.splitlines()) == ["[peer-0] ab"] * 300 + ["[peer-1] ab"] * 300
+
+
+@pytest.mark.parametrize(
+    ("ending", "report"),
+    [("sys.exit(3)", "exited with status 3"), ("os.kill(os.getpid(), 9)", "was killed by SIGKILL")],
+)
+def test_a_peer_that_dies_before_connecting_fails_the_launch_but_not_the_others(
+    script, ending, report
+):
+    path = script(
+        f"if os.environ['ATOLL_NAME'] == 'peer-0': {ending}\nprint(atoll.connect().atomic(lambda: atoll.connect().allreduce(1)))"
+    )
+    done = run("launch", "-n", 3, path)
+    assert (done.returncode, sorted(done.stdout.splitlines())) == (1, ["[peer-1] 2", "[peer-2] 2"])
+    assert f"atoll: peer-0 {report}" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("stop", "stubborn"), [(signal.SIGINT, False), (signal.SIGTERM, True), (signal.SIGKILL, True)]
+)
+def test_launch_leaves_no_process_behind(script, tmp_path, stop, stubborn):
+    path = script(
+        "import signal, subprocess\n"
+        f"if {stubborn}: signal.signal(signal.SIGTERM, signal.SIG_IGN)\n"
+        "group = atoll.connect()\n"
+        # A launcher that is killed itself can take only its own children with it.
+        f"child = subprocess.Popen(['sleep', '{PATIENCE}']).pid if {stop != signal.SIGKILL} else ''\n"
+        "print(os.getpid(), child)\n"
+        "group.barrier() if group.rank else time.sleep(1000)\n"
+    )
+    command = [ATOLL, "launch", "-n", "2", "--out", tmp_path / "run", path]
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
+    ) as launcher:
+        pids = [int(pid) for _ in range(2) for pid in launcher.stdout.readline().split()[1:]]
+        assert all(map(running, pids))
+        launcher.send_signal(stop)
+        assert launcher.wait(PATIENCE) == (-9 if stop == signal.SIGKILL else 128 + stop)
+    wait_for(lambda: not any(map(running, pids)), "the peers to end")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("launch -n 0 true", "not in range"),
+        ("launch -n 2 missing.py", "cannot read missing.py: No such file"),
+        ("launch -n 2 no-such-program", "cannot run no-such-program"),
+        ("launch -n 2 --silence 0 true", "from 0.1 to"),
+        ("launch -n 2 --frobnicate true", "--frobnicate"),
+        ("serve", "--out is required"),
+        ("serve --out run --listen 80", "write HOST:PORT"),
+        ("serve --out run --listen 127.0.0.1:99999", "write HOST:PORT"),
+        ("serve --out /dev/null/run", "cannot create the folder"),
+        ("serve --out run --peers 3 --slots 2", "could never connect"),
+        ("frobnicate", "frobnicate"),
+    ],
+)
+def test_bad_arguments_are_named(tmp_path, arguments, words):
+    done = run(*arguments.split(), cwd=tmp_path)
+    assert done.returncode != 0
+    assert words in done.stderr
+
+
+def test_a_folder_that_is_in_use_damaged_or_from_a_later_version_is_left_as_it_is(serve):
+    coordinator = serve()
+    command = ["serve", "--out", coordinator.folder, "--listen", "127.0.0.1:0"]
+    assert "another coordinator is running" in run(*command).stderr
+    coordinator.server.terminate()
+    assert coordinator.server.wait(PATIENCE) == 0
+
+    ledger = coordinator.folder / "ledger.json"
+    good = ledger.read_text()
+    for text, words in [
+        (good[:20], "is damaged"),
+        (good.replace('"format": 1', '"format": 2'), "has format 2"),
+    ]:
+        ledger.write_text(text)
+        assert f"ledger.json {words}" in run(*command).stderr
+        assert ledger.read_text() == text
+
+
+def test_the_program_and_the_package_have_one_version():
+    assert run("--version").stdout == f"atoll {atoll.__version__}\n"
+
+
+def test_the_readme_example_runs_alone_and_under_launch(tmp_path):
+    example = tmp_path / "train.py"
+    example.write_text(re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1])
+    assert example.read_text() in (ROOT / "examples/train.py").read_text()
+
+    alone = subprocess.check_output([sys.executable, example], text=True, timeout=PATIENCE)
+    assert alone.endswith("from ['peer-0']\n")
+    done = run("launch", "-n", 4, example)
+    lines = [line.split(" ", 1)[1] for line in done.stdout.splitlines()]
+    assert (done.returncode, lines) == (0, lines[:1] * 4)
+    assert lines[0].endswith("from ['peer-0', 'peer-1', 'peer-2', 'peer-3']")
+    assert float(re.search(r"'loss': ([\d.]+)", lines[0])[1]) < 0.2
+
+
+def test_the_cpp_example_runs_alone_and_under_launch():
+    example = ROOT / "build/dev/examples/fit_line"
+    assert subprocess.check_output([example], text=True) == "y = 3.00x + 1.00 after 2000 steps\n"
+    assert run("launch", "-n", 3, example).stdout == "[peer-0] y = 3.00x + 1.00 after 6000 steps\n"

@@ -1,0 +1,190 @@
+// The simulated hosts' streams: delay, bandwidth, bounded buffers, cuts and resets.
+
+#include <algorithm>
+#include <utility>
+
+#include "simulation/world.h"
+
+namespace libatoll::sim {
+
+using namespace std::chrono_literals;
+
+// One direction of a stream.
+struct Pipe : std::enable_shared_from_this<Pipe> {
+  struct Segment {
+    Duration due;
+    std::vector<std::byte> bytes;  // Empty for the end.
+  };
+
+  Pipe(Host& from, Host& to) : writer(from), reader(to), world(from.world()) {}
+
+  static void notify(Host& host, const std::weak_ptr<Task>& watcher) {
+    host.post([watcher] {
+      if (const auto ready = watcher.lock()) Task{*ready}();
+    });
+  }
+
+  void push(std::span<const std::byte> bytes) {
+    const auto sending =
+        net::from_seconds(static_cast<double>(bytes.size()) / world.bytes_per_second);
+    busy_until = std::max(busy_until, world.now()) + sending;
+    const Duration due = busy_until + world.between(world.latency, 2 * world.latency);
+    in_flight.push_back({due, {bytes.begin(), bytes.end()}});
+    held += bytes.size();
+    if (in_flight.size() == 1) deliver_after(due - world.now());
+  }
+
+  void deliver_after(Duration delay) {
+    world.schedule(delay, [self = shared_from_this()] { self->deliver(); });
+  }
+
+  void deliver() {
+    if (world.is_cut(writer, reader)) return deliver_after(200ms);
+    while (!in_flight.empty() && in_flight.front().due <= world.now()) {
+      ended |= in_flight.front().bytes.empty();
+      if (!ended) arrived.push_back(std::move(in_flight.front().bytes));
+      in_flight.pop_front();
+    }
+    notify(reader, readable);
+    if (!in_flight.empty()) deliver_after(in_flight.front().due - world.now());
+  }
+
+  // What was on its way is lost.
+  void reset() {
+    for (Segment& segment : in_flight) segment.bytes.clear();
+    push({});
+  }
+
+  Host& writer;
+  Host& reader;
+  World& world;
+  std::deque<Segment> in_flight;
+  std::deque<std::vector<std::byte>> arrived;
+  std::size_t offset = 0;  // In the first that has arrived.
+  std::size_t held = 0;
+  Duration busy_until{};
+  bool ended = false;
+  bool writer_waits = false;
+  std::weak_ptr<Task> readable;
+  std::weak_ptr<Task> writable;
+};
+
+namespace {
+
+class SimStream final : public net::Stream {
+ public:
+  SimStream(std::shared_ptr<Pipe> in, std::shared_ptr<Pipe> out, std::string fingerprint)
+      : in_(std::move(in)), out_(std::move(out)), fingerprint_(std::move(fingerprint)) {}
+
+  // As in TCP, closing with bytes unread resets the stream.
+  ~SimStream() override { in_->held > 0 ? out_->reset() : end_writing(); }
+
+  void watch(Task ready) override {
+    in_->readable = out_->writable = ready_ = std::make_shared<Task>(std::move(ready));
+  }
+
+  std::size_t read(std::span<std::byte> into) override {
+    Pipe& pipe = *in_;
+    if (pipe.arrived.empty())
+      return pipe.ended ? throw net::StreamClosed("its connection closed") : 0;
+    const auto first = std::span{pipe.arrived.front()}.subspan(pipe.offset);
+    const std::size_t bytes = std::min(first.size(), into.size());
+    std::copy_n(first.begin(), bytes, into.begin());
+    pipe.offset = bytes == first.size() ? 0 : pipe.offset + bytes;
+    if (pipe.offset == 0) pipe.arrived.pop_front();
+    pipe.held -= bytes;
+    if (std::exchange(pipe.writer_waits, false)) Pipe::notify(pipe.writer, pipe.writable);
+    return bytes;
+  }
+
+  std::size_t write(std::span<const std::byte> from) override {
+    World& world = out_->world;
+    std::size_t bytes = std::min(from.size(), world.window - std::min(world.window, out_->held));
+    out_->writer_waits = bytes == 0;
+    if (bytes == 0) return 0;
+    if (world.between(0, 7) == 0) bytes = world.between(1, static_cast<std::int64_t>(bytes));
+    out_->push(from.first(bytes));
+    world.note_write(bytes);
+    return bytes;
+  }
+
+  void end_writing() override { out_->push({}); }
+  const std::string& fingerprint() const override { return fingerprint_; }
+
+ private:
+  std::shared_ptr<Pipe> in_;
+  std::shared_ptr<Pipe> out_;
+  std::string fingerprint_;
+  std::shared_ptr<Task> ready_;
+};
+
+}  // namespace
+
+void Host::crash() {
+  crashed_ = true;
+  for (const auto& weak : pipes_) {
+    if (const auto pipe = weak.lock()) pipe->reset();
+  }
+}
+
+void Host::reset_streams_to(const Host& other) {
+  for (const auto& weak : pipes_) {
+    const auto pipe = weak.lock();
+    if (pipe && (&pipe->reader == &other || &pipe->writer == &other)) pipe->reset();
+  }
+}
+
+std::unique_ptr<net::Listener> Host::listen(
+    const net::Address&, const net::Identity& identity,
+    std::function<void(std::unique_ptr<net::Stream>)> accept) {
+  struct SimListener : net::Listener {
+    std::vector<net::Address> addresses() const override { return {address}; }
+    net::Address address;
+    std::shared_ptr<Port> port;
+  };
+  auto listener = std::make_unique<SimListener>();
+  listener->address = {name_, 1};
+  port_ = listener->port = std::make_shared<Port>(Port{identity.fingerprint, std::move(accept)});
+  return listener;
+}
+
+net::Dialed Host::connect(Host* target, const net::Identity& identity,
+                          const std::string& fingerprint) {
+  const auto port = target != nullptr ? target->port_.lock() : nullptr;
+  if (!port || crashed_ || target->crashed_) return {.error = "Connection refused"};
+  if (port->fingerprint != fingerprint)
+    return {.error = "it has another key", .wrong_identity = true};
+
+  const auto there = std::make_shared<Pipe>(*this, *target);
+  const auto back = std::make_shared<Pipe>(*target, *this);
+  for (Host* end : {this, target}) end->pipes_.insert(end->pipes_.end(), {there, back});
+  auto theirs = std::make_shared<std::unique_ptr<net::Stream>>(
+      std::make_unique<SimStream>(there, back, identity.fingerprint));
+  target->on_loop(world_.latency, [weak = target->port_, theirs] {
+    if (const auto listening = weak.lock()) listening->accept(std::move(*theirs));
+  });
+  return {std::make_unique<SimStream>(back, there, fingerprint)};
+}
+
+std::unique_ptr<net::Pending> Host::dial(const std::vector<net::Address>& addresses,
+                                         const net::Identity& identity,
+                                         const std::string& fingerprint, Duration limit,
+                                         std::function<void(net::Dialed)> done) {
+  Host* target = world_.find(addresses.at(0).host);
+  struct Dial : net::Pending {
+    std::unique_ptr<net::Pending> timer;
+    Task attempt;
+  };
+  auto dial = std::make_unique<Dial>();
+  // As TCP does, it tries again while the way is cut.
+  dial->attempt = [=, this, self = dial.get(), deadline = now() + limit, done = std::move(done)] {
+    if (target == nullptr || !world_.is_cut(*this, *target))
+      return done(connect(target, identity, fingerprint));
+    if (now() >= deadline) return done({.error = "no answer"});
+    self->timer = after(200ms, self->attempt);
+  };
+  dial->timer = after(world_.between(3 * world_.latency, 6 * world_.latency), dial->attempt);
+  return dial;
+}
+
+}  // namespace libatoll::sim
