@@ -102,11 +102,10 @@ inline constexpr std::uint32_t kPoison = 0x7fc07fc0;
 
 /// Stands in for a weighted sum that was not finite in float32. Weights that add up to one only
 /// after rounding can carry finite values past the largest float; this saturates instead.
-constexpr float wide_weighted_sum(const Chunk& chunk, const std::byte* const* updates,
-                                  const float* weights, std::size_t count, std::size_t block,
-                                  std::size_t i) {
+constexpr float wide_weighted_sum(const Chunk& chunk, std::span<const std::byte* const> updates,
+                                  const float* weights, std::size_t block, std::size_t i) {
   double sum = 0;
-  for (std::size_t k = 0; k < count; ++k) {
+  for (std::size_t k = 0; k < updates.size(); ++k) {
     sum += double{weights[k]} * decode(chunk, updates[k], block, i);
   }
   if (!(sum < 0x1p1000 && sum > -0x1p1000)) return from_bits(kQuietNaN);

@@ -1,13 +1,10 @@
 #include "kernels/device.h"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 #include <new>
-#include <stdexcept>
 
 #include "kernels/fold.h"
-#include "kernels/gpu_module.h"
+#include "kernels/gpu/module.h"
 #include "kernels/reduce.h"
 
 namespace libatoll::kernels {
@@ -25,39 +22,36 @@ Buffer allocate_on_host(std::size_t bytes) {
           [](std::byte* data) { ::operator delete(data, kLine); }};
 }
 
-void queue_copy(const Place& place, std::byte* to, const std::byte* from, std::size_t bytes) {
-  if (place.on_host()) {
-    std::copy_n(from, bytes, to);
-  } else {
-    gpu_module().queue_copy(place, to, from, bytes);
-  }
-}
-
 }  // namespace
 
-int count_gpus() { return gpu_module().count_gpus(); }
+int count_gpus() { return gpu::load_module().count_gpus(); }
 
 Buffer allocate_pinned(const Place& place, std::size_t bytes) {
-  return place.on_host() ? allocate_on_host(bytes) : gpu_module().allocate_pinned(place, bytes);
+  return place.on_host() ? allocate_on_host(bytes)
+                         : gpu::load_module().allocate_pinned(place, bytes);
 }
 
 Buffer allocate_scratch(const Place& place, std::size_t bytes) {
-  return place.on_host() ? allocate_on_host(bytes) : gpu_module().allocate_scratch(place, bytes);
+  return place.on_host() ? allocate_on_host(bytes)
+                         : gpu::load_module().allocate_scratch(place, bytes);
 }
 
 std::unique_ptr<Event> record(const Place& place) {
   if (place.on_host()) return std::make_unique<Finished>();
-  return gpu_module().record(place);
+  return gpu::load_module().record(place);
 }
 
 void copy(const Place& place, std::byte* to, const std::byte* from, std::size_t bytes) {
-  queue_copy(place, to, from, bytes);
-  if (!place.on_host()) gpu_module().finish(place);
+  copy_async(place, to, from, bytes)->wait();
 }
 
 std::unique_ptr<Event> copy_async(const Place& place, std::byte* to, const std::byte* from,
                                   std::size_t bytes) {
-  queue_copy(place, to, from, bytes);
+  if (place.on_host()) {
+    std::copy_n(from, bytes, to);
+  } else {
+    gpu::load_module().copy(place, to, from, bytes);
+  }
   return record(place);
 }
 
@@ -65,11 +59,7 @@ void reduce(const Place& place, DType dtype, Op op, std::span<const std::byte* c
             std::byte* out, std::size_t count, ThreadPool& pool) {
   if (place.on_host()) return reduce(dtype, op, inputs, out, count, pool);
   check_reduction(dtype, op, inputs.size());
-  if (inputs.size() > kMaxGpuInputs) {
-    throw std::invalid_argument(fmt::format("a GPU reduces at most {} arrays at once, not {}",
-                                            kMaxGpuInputs, inputs.size()));
-  }
-  gpu_module().reduce(place, dtype, op, inputs, out, count);
+  gpu::load_module().reduce(place, dtype, op, inputs, out, count);
 }
 
 }  // namespace libatoll::kernels

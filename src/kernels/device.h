@@ -48,10 +48,8 @@ std::unique_ptr<Event> copy_async(const Place& place, std::byte* to, const std::
                                   std::size_t bytes);
 
 /// The reduce() of reduce.h, with the same bits, on arrays in the place's memory or pinned for it.
-/// On a GPU it is only queued, and takes at most kMaxGpuInputs arrays.
+/// On a GPU it is only queued.
 void reduce(const Place& place, DType dtype, Op op, std::span<const std::byte* const> inputs,
             std::byte* out, std::size_t count, ThreadPool& pool);
-
-inline constexpr std::size_t kMaxGpuInputs = 2048;
 
 }  // namespace libatoll::kernels

@@ -50,12 +50,10 @@ constexpr A fold(A a, A b) {
   }
 }
 
-/// op(input(0), ..., input(count - 1)).
+/// The element that `result`, the fold of input(0) to input(count - 1), stands for.
 template <class T, Op kOp, class Input>
-constexpr T fold_all(std::size_t count, Input input) {
+constexpr T finish_fold(Accumulator<T> result, std::size_t count, Input input) {
   using A = Accumulator<T>;
-  A result = to_accumulator<T>(input(0));
-  for (std::size_t k = 1; k < count; ++k) result = fold<kOp>(result, to_accumulator<T>(input(k)));
   if constexpr (kOp == Op::mean) {
     constexpr A kLargest = std::numeric_limits<A>::max();
     result /= static_cast<A>(count);
@@ -69,6 +67,14 @@ constexpr T fold_all(std::size_t count, Input input) {
     }
   }
   return from_accumulator<T>(result);
+}
+
+/// op(input(0), ..., input(count - 1)).
+template <class T, Op kOp, class Input>
+constexpr T fold_all(std::size_t count, Input input) {
+  Accumulator<T> result = to_accumulator<T>(input(0));
+  for (std::size_t k = 1; k < count; ++k) result = fold<kOp>(result, to_accumulator<T>(input(k)));
+  return finish_fold<T, kOp>(result, count, input);
 }
 
 inline void check_reduction(DType dtype, Op op, std::size_t inputs) {

@@ -3,8 +3,6 @@
 #include <stdexcept>
 #include <string>
 
-// The CUDA module compiles this file too, so it uses nothing else of the library.
-
 namespace libatoll::kernels {
 namespace {
 
@@ -13,7 +11,7 @@ struct Placed {
   Place place;
 };
 
-// An empty parameter has no memory, so its place counts only when all are empty.
+// An empty parameter has no memory, so its place does not count.
 Placed place_all(std::span<const TensorView> parameters) {
   Placed placed;
   auto& [segments, place] = placed;
@@ -22,8 +20,7 @@ Placed place_all(std::span<const TensorView> parameters) {
     if (!is_floating(view.dtype)) {
       throw std::invalid_argument("parameter " + std::to_string(i) + " is not floating-point");
     }
-    std::size_t count = 1;
-    for (const std::int64_t size : view.shape) count *= static_cast<std::size_t>(size);
+    const std::size_t count = view.count();
     if (count == 0) continue;
     if (segments.empty()) place = view.place;
     if (view.place.gpu != place.gpu) {
@@ -72,12 +69,16 @@ std::size_t Layout::parameter_bytes() const {
   return bytes;
 }
 
-std::pair<Layout::StatePart, Layout::StatePart> Layout::split_state(std::size_t offset,
-                                                                    std::size_t bytes) const {
-  const std::size_t half = array_bytes();
-  if (offset > 2 * half || bytes > 2 * half - offset) {
+void Layout::check_state_range(std::size_t offset, std::size_t bytes) const {
+  if (offset > 2 * array_bytes() || bytes > 2 * array_bytes() - offset) {
     throw std::invalid_argument("the range lies outside the replica's state");
   }
+}
+
+std::pair<Layout::StatePart, Layout::StatePart> Layout::split_state(std::size_t offset,
+                                                                    std::size_t bytes) const {
+  check_state_range(offset, bytes);
+  const std::size_t half = array_bytes();
   const std::size_t start = std::min(offset, half);
   const std::size_t shared = std::min(bytes, half - start);
   return {{start, 0, shared}, {std::max(offset, half) - half, shared, bytes - shared}};

@@ -64,13 +64,15 @@ class Layout {
     }
   }
 
+  /// Throws std::invalid_argument if a range of bytes does not lie within the state.
+  void check_state_range(std::size_t offset, std::size_t bytes) const;
+
   /// Cuts a range of the state, which is the shared model and then the momentum, where they meet.
   struct StatePart {
     std::size_t offset;  ///< In the array.
     std::size_t skip;    ///< In the range.
     std::size_t bytes;
   };
-  /// Throws std::invalid_argument if the range does not lie within the state.
   std::pair<StatePart, StatePart> split_state(std::size_t offset, std::size_t bytes) const;
 
  private:

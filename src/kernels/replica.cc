@@ -1,7 +1,7 @@
 #include "kernels/replica.h"
 
 #include "kernels/cpu/replica.h"
-#include "kernels/gpu_module.h"
+#include "kernels/gpu/replica.h"
 #include "kernels/layout.h"
 
 namespace libatoll::kernels {
@@ -11,7 +11,7 @@ std::unique_ptr<Replica> make_replica(std::span<const TensorView> parameters,
                                       Residence residence) {
   Layout layout(parameters, compression);
   if (layout.place().on_host()) return cpu::make_replica(std::move(layout), pool);
-  return gpu_module().make_replica(std::move(layout), residence);
+  return gpu::make_replica(std::move(layout), pool, residence);
 }
 
 }  // namespace libatoll::kernels

@@ -1,4 +1,5 @@
 #include <cfenv>
+#include <numeric>
 
 #include "kernels/reference.h"
 #include "kernels/support.h"
@@ -187,6 +188,49 @@ TEST_P(Round, UpdatesTooSmallForAShortParameterAddUp) {
     }
     EXPECT_EQ(peer.get(), Floats(200, 1 + 0x1p-6F));
   }
+}
+
+TEST_P(Round, TakesChunksInAnyOrderAfterAnAttemptThatWasAbandoned) {
+  constexpr std::size_t kCount = 1'200'003;
+  const std::vector<Parameter> model{{DType::float32, random_floats(kCount, 1, random)}};
+  Reference reference(model, Compression::none);
+  Peer peer = make_peer(model, Compression::none);
+  peer.set(random_floats(kCount, 1, random));
+  const Peer::Update abandoned = peer.encode(kNesterov);
+  for (std::size_t chunk = 0; chunk < 20; ++chunk) {
+    peer->receive(chunk, abandoned.chunks[chunk].data());
+  }
+
+  peer.set(random_floats(kCount, 1, random));
+  Floats update = reference.update(peer);
+  const std::vector<Bytes> updates = reference.encode(update);
+  Floats mean = random_floats(update.size(), 1, random);
+  const std::vector<Bytes> results = reference.encode(mean);
+  // Two encodings and two results of each chunk, of which the first result is a wrong one.
+  std::vector<std::size_t> calls(4 * results.size());
+  std::iota(calls.begin(), calls.end(), 0);
+  std::ranges::shuffle(calls, random);
+  std::vector<int> received(results.size());
+  peer->begin(kNesterov, true);
+  for (const std::size_t call : calls) {
+    const std::size_t chunk = call / 4;
+    if (call % 2 == 0) {
+      peer->receive(chunk, (received[chunk]++ == 0 ? abandoned.chunks : results)[chunk].data());
+    } else {
+      Bytes wire(peer->chunk_bytes(chunk));
+      ASSERT_EQ(peer->encode(chunk, wire.data()), Verdict::ok);
+      ASSERT_TRUE(same_bytes(wire, updates[chunk])) << "chunk " << chunk;
+    }
+  }
+  ASSERT_TRUE(peer->result_is_safe());
+  peer->apply();
+  reference.apply(kNesterov, mean);
+
+  // This is cudaStreamPerThread. What follows on it must come after the step.
+  peer.move_to_stream(reinterpret_cast<void*>(2));
+  EXPECT_TRUE(same_bytes(peer.bytes(0), reference.parameter(0)));
+  EXPECT_TRUE(same_bytes(peer.state(), reference.state()));
+  EXPECT_EQ(peer->fingerprint(), reference.fingerprint());
 }
 
 TEST_P(Round, IgnoresTheCallersRoundingMode) {

@@ -131,6 +131,12 @@ void Peer::relocate() {
   replica_->bind(views());
 }
 
+void Peer::move_to_stream(void* stream) {
+  place_.stream = stream;
+  for (Tensor& tensor : tensors_) tensor.move_to_stream(stream);
+  replica_->bind(views());
+}
+
 Bytes Peer::state() const {
   Bytes state(replica_->state_bytes());
   replica_->read_state(0, state);

@@ -68,6 +68,7 @@ class Tensor {
   std::byte* data() const { return buffer_.get() + start_; }
   Bytes get() const;
   void set(const Bytes& contents);
+  void move_to_stream(void* stream) { place_.stream = stream; }
 
  private:
   static constexpr std::size_t kGuard = 64;
@@ -96,6 +97,7 @@ class Peer {
   void set(const std::vector<float>& values, std::size_t parameter = 0);
   /// Gives the parameters new addresses.
   void relocate();
+  void move_to_stream(void* stream);
   Bytes state() const;
 
   struct Update {

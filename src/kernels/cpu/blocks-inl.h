@@ -61,45 +61,98 @@ HWY_INLINE void write_back(const float* shared, std::byte* parameter, std::size_
   }
 }
 
-inline HWY_NOINLINE void poison(const Chunk& chunk, std::byte* wire, std::size_t block) {
-  for (std::size_t i = 0; i < kBlock * value_bytes(chunk.codec) / sizeof kPoison; ++i) {
-    write(kPoison, wire + chunk.values_at(block), i);
+HWY_INLINE void quantize_block(const float* block, Floats inverse, std::byte* to) {
+#if HWY_TARGET == HWY_AVX2
+  // Highway 1.0 narrows one vector at a time, which takes four times the shuffles.
+  const __m256i order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
+#pragma GCC unroll 4
+  for (std::size_t i = 0; i < kBlock; i += 4 * kLanes) {
+    __m256i whole[4];
+#pragma GCC unroll 4
+    for (std::size_t k = 0; k < 4; ++k) {
+      whole[k] =
+          _mm256_cvtps_epi32(hn::Mul(hn::Load(kFloats, block + i + k * kLanes), inverse).raw);
+    }
+    const __m256i bytes = _mm256_packs_epi16(_mm256_packs_epi32(whole[0], whole[1]),
+                                             _mm256_packs_epi32(whole[2], whole[3]));
+    store(Ints{_mm256_permutevar8x32_epi32(bytes, order)}, kInts, to + i, 0);
   }
-  if (is_scaled(chunk.codec)) write(kQuietNaN, wire + chunk.scale_at(block));
+#else
+  const Tag<std::uint8_t> tag;
+#pragma GCC unroll 8
+  for (std::size_t i = 0; i < kBlock; i += kLanes) {
+    const Floats scaled = hn::Mul(hn::Load(kFloats, block + i), inverse);
+    const Floats rounded = hn::Add(scaled, hn::Set(kFloats, kRounder));
+    store(hn::TruncateTo(tag, hn::BitCast(kWords, rounded)), tag, to, i);
+  }
+#endif
 }
 
-/// Encodes a block of values that have this peak. It may change them.
+/// Encodes consecutive blocks. It writes each one turn late, since a block's scale takes two
+/// divisions, and the next block can be computed while they run.
 template <Compression kCodec>
-HWY_INLINE void pack(float* HWY_RESTRICT values, Magnitude peak, const Chunk& chunk,
-                     std::byte* wire, std::size_t block) {
-  if (HWY_UNLIKELY(peak > ceiling_of(kCodec))) {
-    if (peak >= kInfinite) return poison(chunk, wire, block);
-    peak = ceiling_of(kCodec);
-    for (std::size_t i = 0; i < kBlock; ++i) values[i] = clamp_to(values[i], from_bits(peak));
+class Packer {
+ public:
+  HWY_INLINE Packer(const Chunk& chunk, std::byte* wire, std::size_t first)
+      : values_(wire + chunk.values_at(first)), scales_(wire + chunk.scale_at(first)) {}
+
+  /// Where to compute the next block.
+  HWY_INLINE float* next() { return blocks_[count_ % 2]; }
+
+  /// Takes the block in next(), whose values have this peak.
+  HWY_INLINE void add(Magnitude peak) {
+    peak_ = larger(peak_, peak);
+    float* const block = next();
+    if (HWY_UNLIKELY(peak > ceiling_of(kCodec))) {
+      const float ceiling = from_bits(ceiling_of(kCodec));
+      for (std::size_t i = 0; i < kBlock; ++i) block[i] = clamp_to(block[i], ceiling);
+    }
+    const Scale scale = scale_for(kCodec, HWY_MIN(peak, ceiling_of(kCodec)));
+    if (HWY_UNLIKELY(scale.boost != 1)) {
+      for (std::size_t i = 0; i < kBlock; ++i) block[i] *= scale.boost;
+    }
+    if (count_ > 0) write_last();
+    last_is_finite_ = peak < kInfinite;
+    last_inverse_ = scale.inverse;
+    if (is_scaled(kCodec))
+      write(last_is_finite_ ? to_bits(scale.scale) : kQuietNaN, scales_, count_);
+    ++count_;
   }
-  const Scale scale = scale_for(kCodec, peak);
-  if (HWY_UNLIKELY(scale.boost != 1)) {
-    for (std::size_t i = 0; i < kBlock; ++i) values[i] *= scale.boost;
+
+  /// Returns the peak of all blocks, of which there must be at least one.
+  HWY_INLINE Magnitude finish() {
+    write_last();
+    return peak_;
   }
-  if constexpr (is_scaled(kCodec)) write(scale.scale, wire + chunk.scale_at(block));
-  std::byte* const to = wire + chunk.values_at(block);
-  const Floats inverse = hn::Set(kFloats, scale.inverse);
-#pragma GCC unroll 4
-  for (std::size_t i = 0; i < kBlock; i += kLanes) {
-    const Floats x = hn::Load(kFloats, values + i);
-    if constexpr (kCodec == Compression::none) {
-      store_floats<float>(x, to, i);
-    } else if constexpr (kCodec == Compression::bf16) {
-      store_floats<BFloat>(x, to, i);
-    } else if constexpr (kCodec == Compression::fp16) {
-      store_floats<Half>(hn::Mul(x, inverse), to, i);
-    } else {
-      const Floats rounded = hn::Add(hn::Mul(x, inverse), hn::Set(kFloats, kRounder));
-      const Tag<std::uint8_t> tag;
-      store(hn::TruncateTo(tag, hn::BitCast(kWords, rounded)), tag, to, i);
+
+ private:
+  HWY_INLINE void write_last() {
+    constexpr std::size_t kBytes = kBlock * value_bytes(kCodec);
+    std::byte* const to = values_ + (count_ - 1) * kBytes;
+    if (HWY_UNLIKELY(!last_is_finite_)) {
+      for (std::size_t i = 0; i < kBytes / sizeof kPoison; ++i) write(kPoison, to, i);
+      return;
+    }
+    const float* const block = blocks_[(count_ - 1) % 2];
+    const Floats inverse = hn::Set(kFloats, last_inverse_);
+    if constexpr (kCodec == Compression::int8) return quantize_block(block, inverse, to);
+#pragma GCC unroll 8
+    for (std::size_t i = 0; i < kBlock; i += kLanes) {
+      const Floats x = hn::Load(kFloats, block + i);
+      if constexpr (kCodec == Compression::none) store_floats<float>(x, to, i);
+      if constexpr (kCodec == Compression::bf16) store_floats<BFloat>(x, to, i);
+      if constexpr (kCodec == Compression::fp16) store_floats<Half>(hn::Mul(x, inverse), to, i);
     }
   }
-}
+
+  HWY_ALIGN float blocks_[2][kBlock];
+  std::byte* values_;
+  std::byte* scales_;
+  std::size_t count_ = 0;
+  Magnitude peak_ = 0;
+  float last_inverse_ = 1;
+  bool last_is_finite_ = true;
+};
 
 /// Decodes one block.
 template <Compression kCodec>

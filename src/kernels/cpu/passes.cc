@@ -14,12 +14,12 @@ namespace {
 
 // Hardware prefetchers stop at every small page, and do not run far enough ahead for one core to
 // fill its share of the memory bus.
-constexpr std::size_t kBlocksAhead = 4;
+constexpr std::size_t kBytesAhead = 2048;
 
 // Takes the address as a number, since it may lie past the end of the array.
 template <std::size_t kBlockBytes>
 HWY_INLINE void prefetch_after(const void* block) {
-  const auto ahead = reinterpret_cast<std::uintptr_t>(block) + kBlocksAhead * kBlockBytes;
+  const auto ahead = reinterpret_cast<std::uintptr_t>(block) + kBytesAhead;
 #pragma GCC unroll 16
   for (std::size_t i = 0; i < kBlockBytes; i += kCacheLine) {
     __builtin_prefetch(reinterpret_cast<const void*>(ahead + i));  // NOLINT(*-no-int-to-ptr)
@@ -37,59 +37,69 @@ HWY_NOINLINE Magnitude encode_as(const Segment parameter, const float* shared, c
                                  std::byte* wire) {
   const Chunk chunk = pinned<kCodec>(where);
   const std::byte* values = parameter.data;
-  Magnitude all = 0;
+  Packer<kCodec> packer(chunk, wire, parameter.first);
   for (std::size_t block = parameter.first; block < parameter.end(); ++block) {
-    prefetch_after<kBlock * sizeof(float)>(shared + block * kBlock);
+    const float* const start = shared + block * kBlock;
+    prefetch_after<kBlock * sizeof(float)>(start);
     prefetch_after<kBlock * sizeof(T)>(values);
-    HWY_ALIGN float update[kBlock];
-    const Magnitude peak =
-        subtract<T>(shared + block * kBlock, values, parameter.count_from(block), update);
-    pack<kCodec>(update, peak, chunk, wire, block);
-    all = larger(all, peak);
+    prefetch_after<kBlock * value_bytes(kCodec)>(wire + chunk.values_at(block));
+    packer.add(subtract<T>(start, values, parameter.count_from(block), packer.next()));
     values += kBlock * sizeof(T);
   }
-  return all;
+  return packer.finish();
+}
+
+// Replaces the sums of a block that are not finite, and returns the new peak.
+HWY_NOINLINE Magnitude redo_wide(std::span<const std::byte* const> updates, const float* weights,
+                                 const Chunk& chunk, std::size_t block, float* sums) {
+  Magnitude peak = 0;
+  for (std::size_t i = 0; i < kBlock; ++i) {
+    if (magnitude(sums[i]) >= kInfinite) {
+      sums[i] = wide_weighted_sum(chunk, updates, weights, block, i);
+    }
+    peak = larger(peak, magnitude(sums[i]));
+  }
+  return peak;
 }
 
 template <Compression kCodec>
 HWY_NOINLINE Magnitude combine_as(std::span<const std::byte* const> updates,
                                   std::span<const float> weights, const Chunk& where,
                                   std::size_t first, std::size_t end, std::byte* wire) {
-  const Chunk chunk = pinned<kCodec>(where);
   constexpr std::size_t kBytes = kBlock * value_bytes(kCodec);
-  Magnitude all = 0;
+  constexpr std::size_t kRegisters = 8;
+  const Chunk chunk = pinned<kCodec>(where);
+  Packer<kCodec> packer(chunk, wire, first);
   for (std::size_t block = first; block < end; ++block) {
     prefetch_after<kBytes>(wire + chunk.values_at(block));
-    HWY_ALIGN float sum[kBlock];
+    for (const std::byte* update : updates) prefetch_after<kBytes>(update + chunk.values_at(block));
+    float* const out = packer.next();
     Ints peaks = hn::Zero(kInts);
-    for (std::size_t k = 0; k < updates.size(); ++k) {
-      prefetch_after<kBytes>(updates[k] + chunk.values_at(block));
-      const Unpacker<kCodec> update(chunk, updates[k], block);
-      const Floats weight = hn::Set(kFloats, weights[k]);
-      const bool last = k + 1 == updates.size();
-#pragma GCC unroll 4
-      for (std::size_t i = 0; i < kBlock; i += kLanes) {
-        Floats x = hn::Mul(weight, update.at(i));
-        if (k > 0) x = hn::Add(hn::Load(kFloats, sum + i), x);
-        if (last) peaks = raise_peaks(peaks, x);
-        hn::Store(x, kFloats, sum + i);
+    for (std::size_t i = 0; i < kBlock; i += kRegisters * kLanes) {
+      Floats sums[kRegisters];
+      const Unpacker<kCodec> leader(chunk, updates[0], block);
+#pragma GCC unroll 8
+      for (std::size_t r = 0; r < kRegisters; ++r) {
+        sums[r] = hn::Mul(hn::Set(kFloats, weights[0]), leader.at(i + r * kLanes));
       }
-    }
-    Magnitude peak = peak_of(peaks);
-    if (HWY_UNLIKELY(peak >= kInfinite)) {
-      peak = 0;
-      for (std::size_t i = 0; i < kBlock; ++i) {
-        if (magnitude(sum[i]) >= kInfinite) {
-          sum[i] =
-              wide_weighted_sum(where, updates.data(), weights.data(), updates.size(), block, i);
+      for (std::size_t k = 1; k < updates.size(); ++k) {
+        const Unpacker<kCodec> update(chunk, updates[k], block);
+        const Floats weight = hn::Set(kFloats, weights[k]);
+#pragma GCC unroll 8
+        for (std::size_t r = 0; r < kRegisters; ++r) {
+          sums[r] = hn::Add(sums[r], hn::Mul(weight, update.at(i + r * kLanes)));
         }
-        peak = larger(peak, magnitude(sum[i]));
+      }
+#pragma GCC unroll 8
+      for (std::size_t r = 0; r < kRegisters; ++r) {
+        hn::Store(sums[r], kFloats, out + i + r * kLanes);
+        peaks = raise_peaks(peaks, sums[r]);
       }
     }
-    pack<kCodec>(sum, peak, chunk, wire, block);
-    all = larger(all, peak);
+    const Magnitude peak = peak_of(peaks);
+    packer.add(peak < kInfinite ? peak : redo_wide(updates, weights.data(), where, block, out));
   }
-  return all;
+  return packer.finish();
 }
 
 // The bound comes from the very bytes that are kept, whatever happens to the source meanwhile.

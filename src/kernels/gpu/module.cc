@@ -1,4 +1,4 @@
-#include "kernels/gpu_module.h"
+#include "kernels/gpu/module.h"
 
 #include <dlfcn.h>
 #include <fmt/format.h>
@@ -8,7 +8,7 @@
 
 #include "atoll/error.h"
 
-namespace libatoll::kernels {
+namespace libatoll::kernels::gpu {
 namespace {
 
 // The program or shared library that this code was linked into.
@@ -21,7 +21,7 @@ std::filesystem::path own_file() {
   return std::filesystem::read_symlink("/proc/self/exe");
 }
 
-const GpuModule* load() {
+const Module* load() {
   const std::string path = own_file().replace_filename("libatoll_cuda.so");
   void* const library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
   if (library == nullptr) {
@@ -30,8 +30,8 @@ const GpuModule* load() {
         "on the PATH, or move the tensors to the CPU.",
         dlerror()));
   }
-  auto* const entry = reinterpret_cast<GpuModuleEntry*>(dlsym(library, kGpuModuleEntry));
-  const GpuModule* const loaded = entry != nullptr ? entry(ATOLL_VERSION) : nullptr;
+  auto* const entry = reinterpret_cast<Entry*>(dlsym(library, kEntry));
+  const Module* const loaded = entry != nullptr ? entry(ATOLL_VERSION) : nullptr;
   if (loaded == nullptr) {
     throw Error(fmt::format("{} is not the CUDA module of Atoll {}. Install Atoll again.", path,
                             ATOLL_VERSION));
@@ -41,9 +41,9 @@ const GpuModule* load() {
 
 }  // namespace
 
-const GpuModule& gpu_module() {
-  static const GpuModule* const loaded = load();
+const Module& load_module() {
+  static const Module* const loaded = load();
   return *loaded;
 }
 
-}  // namespace libatoll::kernels
+}  // namespace libatoll::kernels::gpu

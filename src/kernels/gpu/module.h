@@ -6,35 +6,65 @@
 #include <span>
 
 #include "kernels/device.h"
+#include "kernels/fingerprint.h"
 #include "kernels/layout.h"
-#include "kernels/replica.h"
 
-namespace libatoll::kernels {
+namespace libatoll::kernels::gpu {
 
-/// The GPU side of device.h and replica.h. Arguments have been checked.
-class GpuModule {
+/// The blocks that one group of GPU threads takes. No chunk ends inside a tile.
+inline constexpr std::size_t kTile = 32;
+
+/// A replica as a kernel sees it. The device can reach every pointer.
+struct Model {
+  Compression codec;
+  std::size_t blocks;
+  const Segment* segments;
+  const std::uint32_t* tiles;  ///< For each tile, the segment that holds its first block.
+  float* shared;
+  float* momentum;
+};
+
+/// Every call throws Error if the device fails. Those that take arrays only queue their work on the
+/// place's stream.
+class Module {
  public:
   virtual int count_gpus() const = 0;
+  virtual std::size_t free_bytes(const Place& place) const = 0;
   virtual Buffer allocate_pinned(const Place& place, std::size_t bytes) const = 0;
   virtual Buffer allocate_scratch(const Place& place, std::size_t bytes) const = 0;
   virtual std::unique_ptr<Event> record(const Place& place) const = 0;
-  virtual void queue_copy(const Place& place, std::byte* to, const std::byte* from,
-                          std::size_t bytes) const = 0;
-  virtual void finish(const Place& place) const = 0;
+  /// Makes later work on the stream wait for an event that record() returned.
+  virtual void follow(const Place& place, Event& event) const = 0;
+  virtual void copy(const Place& place, void* to, const void* from, std::size_t bytes) const = 0;
+  virtual void clear(const Place& place, void* to, std::size_t bytes) const = 0;
   virtual void reduce(const Place& place, DType dtype, Op op,
                       std::span<const std::byte* const> inputs, std::byte* out,
                       std::size_t count) const = 0;
-  virtual std::unique_ptr<Replica> make_replica(Layout layout, Residence residence) const = 0;
+
+  /// shared = parameters, momentum = 0.
+  virtual void capture(const Place& place, const Model& model) const = 0;
+  virtual void restore(const Place& place, const Model& model) const = 0;
+  /// Raises `differs` to one if restore() would change a parameter.
+  virtual void compare(const Place& place, const Model& model, std::uint32_t* differs) const = 0;
+  /// Adds to the digests, one for each chunk.
+  virtual void digest(const Place& place, const Model& model, Digests* digests) const = 0;
+  /// Lays chunks `first` to `end` of the update end to end in `wire`, and raises their peaks, which
+  /// start at `peaks`.
+  virtual void encode(const Place& place, const Model& model, std::size_t first, std::size_t end,
+                      std::byte* wire, Magnitude* peaks) const = 0;
+  /// Adds to the digests as digest() does, but a plain step leaves those of the momentum alone.
+  virtual void apply(const Place& place, const Model& model, const OuterStep& step,
+                     const std::byte* wire, Digests* digests) const = 0;
 
  protected:
-  ~GpuModule() = default;
+  ~Module() = default;
 };
 
 /// The one symbol that the module exports. It returns null for another version of the core.
-using GpuModuleEntry = const GpuModule*(const char* version);
-inline constexpr const char* kGpuModuleEntry = "atoll_gpu_module";
+using Entry = const Module*(const char* version);
+inline constexpr const char* kEntry = "atoll_gpu_module";
 
 /// Loads the module on first use, and never unloads it. Throws Error if that fails.
-const GpuModule& gpu_module();
+const Module& load_module();
 
-}  // namespace libatoll::kernels
+}  // namespace libatoll::kernels::gpu

@@ -1,0 +1,195 @@
+// The two fused passes of a round.
+
+#include "kernels/cuda/launches.h"
+#include "kernels/cuda/warp.cuh"
+#include "kernels/step.h"
+
+namespace libatoll::kernels::cuda {
+namespace {
+
+template <class T>
+__device__ Floats subtract(const Floats& shared, const Quad<T>& parameter) {
+  Floats update = to_floats(from_floats<T>(shared));
+  const Floats end = to_floats(parameter);
+  for (unsigned i = 0; i < kLaneValues; ++i) update.at[i] -= end.at[i];
+  return update;
+}
+
+// Returns the block's peak.
+template <Compression kCodec>
+__device__ Magnitude pack(Floats update, const Chunk& chunk, std::byte* wire, std::size_t block) {
+  const Magnitude peak = __reduce_max_sync(kEveryLane, peak_of(update));
+  std::byte* const values = wire + chunk.values_at(block);
+  Scale scale = scale_for(kCodec, min(peak, ceiling_of(kCodec)));
+  if (peak > ceiling_of(kCodec)) {
+    for (float& x : update.at) x = clamp_to(x, from_bits(ceiling_of(kCodec)));
+  }
+  if (peak >= kInfinite) {
+    scale.scale = from_bits(kQuietNaN);
+    for (unsigned i = 0; i < value_bytes(kCodec); ++i) {
+      reinterpret_cast<std::uint32_t*>(values)[i * kWarp + lane()] = kPoison;
+    }
+  } else if constexpr (kCodec == Compression::none) {
+    quad_of<float>(values) = update;
+  } else if constexpr (kCodec == Compression::bf16) {
+    quad_of<BFloat>(values) = from_floats<BFloat>(update);
+  } else if constexpr (kCodec == Compression::fp16) {
+    for (float& x : update.at) x *= scale.inverse;
+    quad_of<Half>(values) = from_floats<Half>(update);
+  } else {
+    Quad<std::int8_t> whole;
+    for (unsigned i = 0; i < kLaneValues; ++i) whole.at[i] = quantize(update.at[i], scale);
+    quad_of<std::int8_t>(values) = whole;
+  }
+  if (is_scaled(kCodec) && lane() == 0) {
+    *reinterpret_cast<float*>(wire + chunk.scale_at(block)) = scale.scale;
+  }
+  return peak;
+}
+
+template <Compression kCodec>
+__device__ Floats unpack(const Chunk& chunk, const std::byte* wire, std::size_t block) {
+  const std::byte* const values = wire + chunk.values_at(block);
+  if constexpr (kCodec == Compression::none) {
+    return quad_of<float>(values);
+  } else if constexpr (kCodec == Compression::bf16) {
+    return to_floats(quad_of<BFloat>(values));
+  } else {
+    Floats update;
+    if constexpr (kCodec == Compression::fp16) {
+      update = to_floats(quad_of<Half>(values));
+    } else {
+      const Quad<std::int8_t> whole = quad_of<std::int8_t>(values);
+      for (unsigned i = 0; i < kLaneValues; ++i) update.at[i] = whole.at[i];
+    }
+    const float scale = *reinterpret_cast<const float*>(wire + chunk.scale_at(block));
+    for (float& x : update.at) x *= scale;
+    return update;
+  }
+}
+
+template <Compression kCodec>
+__global__ __launch_bounds__(kTileThreads) void encode_kernel(Model model, std::size_t first_chunk,
+                                                              std::byte* wire, Magnitude* peaks) {
+  constexpr unsigned kChunkTiles = blocks_per_chunk(kCodec) / kTile;
+  const std::size_t first = first_chunk * blocks_per_chunk(kCodec) + first_block_of_warp();
+  if (first >= model.blocks) return;
+  const unsigned nth = blockIdx.x / kChunkTiles;
+  const Chunk chunk = Chunk::at(first_chunk + nth, kCodec, model.blocks);
+  wire += nth * blocks_per_chunk(kCodec) * block_bytes(kCodec);
+
+  // These loads are under way while the warp looks for its parameter.
+  Floats updates[kWarpBlocks];
+#pragma unroll
+  for (unsigned b = 0; b < kWarpBlocks; ++b) {
+    updates[b] = quad_of<float>(model.shared + min(first + b, model.blocks - 1) * kBlock);
+  }
+  Cursor cursor(model, first);
+  Magnitude peak = 0;
+  if (const Segment& parameter = cursor.seek(first); is_regular(parameter, first, kWarpBlocks)) {
+    with_float_type(parameter.dtype, [&]<class T>(T) {
+      const std::byte* const values = parameter.data_at(first);
+#pragma unroll
+      for (unsigned b = 0; b < kWarpBlocks; ++b) {
+        updates[b] = subtract(updates[b], Quad<T>(quad_of<T>(values + b * kBlock * sizeof(T))));
+      }
+    });
+#pragma unroll
+    for (unsigned b = 0; b < kWarpBlocks; ++b) {
+      peak = larger(peak, pack<kCodec>(updates[b], chunk, wire, first + b));
+    }
+  } else {
+#pragma unroll 1
+    for (std::size_t block = first; block < min(first + kWarpBlocks, model.blocks); ++block) {
+      const Segment& part = cursor.seek(block);
+      Floats update = quad_of<float>(model.shared + block * kBlock);
+      with_float_type(part.dtype, [&]<class T>(T) {
+        update = subtract(update, load_parameter<T>(part, block, {}));
+      });
+      for (unsigned i = 0; i < kLaneValues; ++i) {
+        if (lane() * kLaneValues + i >= part.count_from(block)) update.at[i] = 0;
+      }
+      peak = larger(peak, pack<kCodec>(update, chunk, wire, block));
+    }
+  }
+  if (lane() == 0) atomicMax(&peaks[nth], peak);
+}
+
+template <Compression kCodec, bool kPlain>
+__global__ __launch_bounds__(kTileThreads) void apply_kernel(Model model, OuterStep step,
+                                                             const std::byte* wire,
+                                                             Digests* digests) {
+  constexpr unsigned kChunkTiles = blocks_per_chunk(kCodec) / kTile;
+  const std::size_t first = first_block_of_warp();
+  if (first >= model.blocks) return;
+  const unsigned index = blockIdx.x / kChunkTiles;
+  const Chunk chunk = Chunk::at(index, kCodec, model.blocks);
+  step.plain = kPlain;
+
+  Floats updates[kWarpBlocks];
+  Floats shared[kWarpBlocks];
+  Floats momentum[kWarpBlocks] = {};
+#pragma unroll
+  for (unsigned b = 0; b < kWarpBlocks; ++b) {
+    const std::size_t block = min(first + b, model.blocks - 1);
+    shared[b] = quad_of<float>(model.shared + block * kBlock);
+    if (!kPlain) momentum[b] = quad_of<float>(model.momentum + block * kBlock);
+    updates[b] = unpack<kCodec>(chunk, wire + chunk.offset(), block);
+  }
+
+  Cursor cursor(model, first);
+  const Segment& parameter = cursor.seek(first);
+  Digester of_shared(Array::shared);
+  Digester of_momentum(Array::momentum);
+#pragma unroll
+  for (unsigned b = 0; b < kWarpBlocks; ++b) {
+    const std::size_t block = first + b;
+    if (block >= model.blocks) break;
+    for (unsigned i = 0; i < kLaneValues; ++i) {
+      take_step(step, updates[b].at[i], shared[b].at[i], momentum[b].at[i]);
+    }
+    quad_of<float>(model.shared + block * kBlock) = shared[b];
+    if (!kPlain) quad_of<float>(model.momentum + block * kBlock) = momentum[b];
+    of_shared.add(shared[b], block);
+    if (!kPlain) of_momentum.add(momentum[b], block);
+  }
+  if (is_regular(parameter, first, kWarpBlocks)) {
+    with_float_type(parameter.dtype, [&]<class T>(T) {
+      std::byte* const values = parameter.data_at(first);
+#pragma unroll
+      for (unsigned b = 0; b < kWarpBlocks; ++b) {
+        quad_of<T>(values + b * kBlock * sizeof(T)) = from_floats<T>(shared[b]);
+      }
+    });
+  } else {
+#pragma unroll 1
+    for (std::size_t block = first; block < min(first + kWarpBlocks, model.blocks); ++block) {
+      store_parameter(cursor.seek(block), block, quad_of<float>(model.shared + block * kBlock));
+    }
+  }
+  of_shared.add_to(digests[index].shared);
+  if (!kPlain) of_momentum.add_to(digests[index].momentum);
+}
+
+}  // namespace
+
+void encode(cudaStream_t stream, const Model& model, std::size_t first, std::size_t end,
+            std::byte* wire, Magnitude* peaks) {
+  const std::size_t blocks =
+      Chunk::at(end - 1, model.codec, model.blocks).end - first * blocks_per_chunk(model.codec);
+  with_codec(model.codec, [&]<class Codec>(Codec) {
+    const auto kernel = encode_kernel<Codec::value>;
+    kernel<<<tiles_in(blocks), kTileThreads, 0, stream>>>(model, first, wire, peaks);
+  });
+}
+
+void apply(cudaStream_t stream, const Model& model, const OuterStep& step, const std::byte* wire,
+           Digests* digests) {
+  with_codec(model.codec, [&]<class Codec>(Codec) {
+    const auto kernel =
+        step.plain ? apply_kernel<Codec::value, true> : apply_kernel<Codec::value, false>;
+    kernel<<<tiles_in(model.blocks), kTileThreads, 0, stream>>>(model, step, wire, digests);
+  });
+}
+
+}  // namespace libatoll::kernels::cuda

@@ -1,0 +1,241 @@
+#include "kernels/gpu/replica.h"
+
+#include "kernels/gpu/module.h"
+#include "kernels/gpu/staging.h"
+#include "kernels/replica_base.h"
+
+namespace libatoll::kernels::gpu {
+namespace {
+
+// A small array on the device, with a copy in pinned memory.
+template <class T>
+class Mirrored {
+ public:
+  Mirrored(const Place& place, std::size_t count)
+      : count_(count),
+        device_(allocate_scratch(place, bytes())),
+        host_(allocate_pinned(place, bytes())) {}
+
+  T* on_device() const { return reinterpret_cast<T*>(device_.get()); }
+
+  /// Waits for the last transfer.
+  std::span<T> on_host() {
+    if (transfer_) transfer_->wait();
+    transfer_.reset();
+    return {reinterpret_cast<T*>(host_.get()), count_};
+  }
+
+  void clear(const Place& place) { load_module().clear(place, device_.get(), bytes()); }
+  void upload(const Place& place) {
+    transfer_ = copy_async(place, device_.get(), host_.get(), bytes());
+  }
+  void download(const Place& place) {
+    transfer_ = copy_async(place, host_.get(), device_.get(), bytes());
+  }
+
+ private:
+  std::size_t bytes() const { return count_ * sizeof(T); }
+
+  std::size_t count_;
+  Buffer device_;
+  Buffer host_;
+  std::unique_ptr<Event> transfer_;
+};
+
+// All device work goes on the caller's stream, so it follows the training step before it and
+// precedes the one after. The host waits only for what it reads.
+class GpuReplica final : public ReplicaBase {
+ public:
+  GpuReplica(Layout layout, ThreadPool& pool, Residence residence)
+      : ReplicaBase(std::move(layout), pool),
+        staging_(layout_),
+        state_(allocate_state(residence)),
+        segments_(place(), layout_.segments().size()),
+        tiles_(place(), (layout_.blocks() + kTile - 1) / kTile),
+        peaks_(place(), chunks()),
+        digests_(place(), chunks()),
+        answer_(place(), 1),
+        spare_chunk_(allocate_pinned(place(), kMaxChunkBytes)) {
+    std::uint32_t segment = 0;
+    std::size_t block = 0;
+    for (std::uint32_t& tile : tiles_.on_host()) {
+      while (layout_.segments()[segment].end() <= block) ++segment;
+      tile = segment;
+      block += kTile;
+    }
+    tiles_.upload(place());
+    upload_segments();
+    module_.clear(place(), state_.get(), state_bytes());
+    mark();
+  }
+
+  void bind(std::span<const TensorView> parameters) override {
+    const void* const stream = place().stream;
+    const bool relocated = layout_.bind(parameters);
+    if (place().stream != stream) {
+      staging_.drain();
+      module_.follow(place(), *last_);
+    }
+    if (relocated) upload_segments();
+    if (relocated || place().stream != stream) mark();
+  }
+
+  void restore() override {
+    module_.restore(place(), model());
+    mark();
+  }
+
+  bool moved() override {
+    answer_.clear(place());
+    module_.compare(place(), model(), answer_.on_device());
+    answer_.download(place());
+    return answer_.on_host()[0] != 0;
+  }
+
+  void swap_in() override {
+    // Freeing waits for the whole device, so a stash of its own stays for the next swap. It is on
+    // the host, where it takes nothing from training.
+    borrowed_ = !attempt_open_ && layout_.parameter_bytes() <= layout_.wire_bytes();
+    if (!borrowed_ && !stash_) stash_ = allocate_pinned(place(), layout_.parameter_bytes());
+    for_each_stash([&](const Segment& parameter, std::byte* stash) {
+      module_.copy(place(), stash, parameter.data, parameter.bytes());
+    });
+    restore();
+  }
+
+  void swap_out() override {
+    for_each_stash([&](const Segment& parameter, std::byte* stash) {
+      module_.copy(place(), parameter.data, stash, parameter.bytes());
+    });
+    mark();
+  }
+
+  const std::byte* result(std::size_t chunk) const override { return staging_.on_host(chunk); }
+
+  void apply() override {
+    staging_.flush();
+    if (step_.plain) {
+      digests();
+      for (Digests& chunk : digests_.on_host()) chunk.shared = {};
+      digests_.upload(place());
+    } else {
+      digests_.clear(place());
+    }
+    module_.apply(place(), model(), step_, staging_.on_device(), digests_.on_device());
+    digests_.download(place());
+    mark();
+    stale_ = false;
+    attempt_open_ = false;
+  }
+
+  void read_state(std::size_t offset, std::span<std::byte> to) override {
+    layout_.check_state_range(offset, to.size());
+    copy(place(), to.data(), state_.get() + offset, to.size());
+  }
+
+  void write_state(std::size_t offset, std::span<const std::byte> from) override {
+    layout_.check_state_range(offset, from.size());
+    copy(place(), state_.get() + offset, from.data(), from.size());
+    stale_ = true;
+  }
+
+ private:
+  void capture_parameters() override {
+    module_.capture(place(), model());
+    stale_ = true;
+  }
+
+  void on_begin(bool contribute) override {
+    attempt_open_ = true;
+    staging_.reset();
+    if (!contribute) return;
+    peaks_.clear(place());
+    module_.encode(place(), model(), 0, chunks(), staging_.on_device(), peaks_.on_device());
+    peaks_.download(place());
+    staging_.download();
+    mark();
+  }
+
+  Magnitude encode_chunk(std::size_t chunk, std::byte* wire) override {
+    if (const std::byte* const update = staging_.update(chunk)) {
+      std::memcpy(wire, update, chunk_bytes(chunk));
+      return peaks_.on_host()[chunk];
+    }
+    answer_.clear(place());
+    module_.encode(place(), model(), chunk, chunk + 1, spare_chunk_.get(), answer_.on_device());
+    answer_.download(place());
+    const Magnitude peak = answer_.on_host()[0];
+    std::memcpy(wire, spare_chunk_.get(), chunk_bytes(chunk));
+    return peak;
+  }
+
+  std::byte* open_result(std::size_t chunk) override { return staging_.open(chunk); }
+  void close_result(std::size_t chunk) override { staging_.close(chunk); }
+
+  std::span<const Digests> digests() override {
+    if (stale_) {
+      digests_.clear(place());
+      module_.digest(place(), model(), digests_.on_device());
+      digests_.download(place());
+      stale_ = false;
+    }
+    return digests_.on_host();
+  }
+
+  const Place& place() const { return layout_.place(); }
+
+  Model model() const {
+    auto* const shared = reinterpret_cast<float*>(state_.get());
+    return {layout_.codec(),    layout_.blocks(), segments_.on_device(),
+            tiles_.on_device(), shared,           shared + layout_.blocks() * kBlock};
+  }
+
+  Buffer allocate_state(Residence residence) const {
+    if (residence == Residence::automatic) {
+      const bool fits = state_bytes() <= module_.free_bytes(place()) / 2;
+      residence = fits ? Residence::device : Residence::host;
+    }
+    return residence == Residence::device ? allocate_scratch(place(), state_bytes())
+                                          : allocate_pinned(place(), state_bytes());
+  }
+
+  void upload_segments() {
+    std::ranges::copy(layout_.segments(), segments_.on_host().begin());
+    segments_.upload(place());
+  }
+
+  // Follows any work that the host does not wait for, so that another stream can.
+  void mark() { last_ = record(place()); }
+
+  template <class Visit>
+  void for_each_stash(Visit visit) {
+    std::byte* stash = borrowed_ ? staging_.on_device() : stash_.get();
+    for (const Segment& parameter : layout_.segments()) {
+      visit(parameter, stash);
+      stash += parameter.bytes();
+    }
+  }
+
+  const Module& module_ = load_module();
+  Staging staging_;
+  Buffer state_;
+  Mirrored<Segment> segments_;
+  Mirrored<std::uint32_t> tiles_;
+  Mirrored<Magnitude> peaks_;
+  Mirrored<Digests> digests_;
+  Mirrored<std::uint32_t> answer_;
+  Buffer spare_chunk_;  // For a chunk that is encoded after its result has arrived.
+  Buffer stash_;
+  std::unique_ptr<Event> last_;
+  bool stale_ = true;
+  bool attempt_open_ = false;
+  bool borrowed_ = false;
+};
+
+}  // namespace
+
+std::unique_ptr<Replica> make_replica(Layout layout, ThreadPool& pool, Residence residence) {
+  return std::make_unique<GpuReplica>(std::move(layout), pool, residence);
+}
+
+}  // namespace libatoll::kernels::gpu

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <vector>
+
+#include "kernels/cpu/passes.h"
+#include "kernels/fingerprint.h"
+#include "kernels/layout.h"
+#include "kernels/replica.h"
+
+namespace libatoll::kernels {
+
+/// The part of a replica that does not depend on where its state lives: the verdicts, the
+/// fingerprint, and the result, which is made on the host, where the updates arrive.
+class ReplicaBase : public Replica {
+ public:
+  std::size_t chunks() const final { return layout_.chunks(); }
+  std::size_t chunk_bytes(std::size_t chunk) const final { return layout_.chunk(chunk).bytes(); }
+  std::size_t state_bytes() const final { return 2 * layout_.array_bytes(); }
+
+  bool capture() final;
+  void begin(const OuterStep& step, bool contribute) final;
+  Verdict encode(std::size_t chunk, std::byte* wire) final;
+  void combine(std::size_t chunk, std::span<const std::byte* const> updates,
+               std::span<const float> weights) final;
+  void receive(std::size_t chunk, const std::byte* wire) final;
+  bool result_is_safe() final;
+  std::uint64_t fingerprint() final;
+
+ protected:
+  ReplicaBase(Layout layout, ThreadPool& pool);
+
+  virtual void capture_parameters() = 0;
+  virtual void on_begin(bool contribute) = 0;
+  /// Returns the peak of the chunk's update before rounding.
+  virtual Magnitude encode_chunk(std::size_t chunk, std::byte* wire) = 0;
+  /// The memory behind result(), which is free to write until close_result().
+  virtual std::byte* open_result(std::size_t chunk) = 0;
+  virtual void close_result(std::size_t chunk) = 0;
+  /// One for each chunk, up to date.
+  virtual std::span<const Digests> digests() = 0;
+
+  /// Splits a chunk among the threads, and returns the largest result of visit(first, end).
+  Magnitude peak_of_slices(const Chunk& chunk,
+                           const std::function<Magnitude(std::size_t, std::size_t)>& visit);
+
+  Layout layout_;
+  ThreadPool& pool_;
+  const cpu::Passes& passes_ = cpu::passes();
+  OuterStep step_;
+
+ private:
+  bool is_safe(std::size_t chunk, const std::byte* wire, Magnitude peak);
+
+  std::vector<Magnitude> result_peaks_;
+};
+
+}  // namespace libatoll::kernels
