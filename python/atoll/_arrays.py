@@ -2,9 +2,11 @@
 
 import sys
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
+
+T = TypeVar("T")
 
 DTYPES = "float16, bfloat16, float32, float64, int8, uint8, int16, int32, int64 and bool"
 
@@ -22,7 +24,7 @@ class Framework(Protocol):
     def empty(self, dense: Any, shape: Sequence[int] | None = None) -> Any:
         """A new dense array like this one."""
 
-    def present(self, result: Any, x: Any) -> Any:
+    def present(self, result: Any, x: T) -> T:
         """A new array as the type that the caller gave."""
 
     def check_out(self, out: Any, x: Any) -> None:
@@ -41,9 +43,9 @@ def check_like(out: Any, x: Any, strides: Sequence[int]) -> None:
             f"out is {out.dtype} of shape {tuple(out.shape)}, "
             f"and the result is {x.dtype} of shape {tuple(x.shape)}"
         )
-    if 0 in strides and 0 not in out.shape:
-        if any(stride == 0 and size > 1 for stride, size in zip(strides, out.shape, strict=True)):
-            raise ValueError("out is expanded, so its elements share memory; pass a copy of it")
+    axes = zip(strides, out.shape, strict=True)
+    if 0 in strides and 0 not in out.shape and any(n > 1 for stride, n in axes if stride == 0):
+        raise ValueError("out is expanded, so its elements share memory; pass a copy of it")
 
 
 class NumPy:

@@ -115,18 +115,19 @@ class Group:
     def __repr__(self) -> str:
         return f"<atoll.Group: {self.name!r}, rank {self.rank} of {self.size}>"
 
-    def _elementwise(self, collective: Callable[..., None], x: Any, out: Any, how: Any) -> Any:
+    def _elementwise(self, collective: Callable[..., None], x: T, out: T | None, how: Any) -> T:
         framework = framework_of(x)
         dense = framework.dense(x)
         source, stream = framework.export(dense), framework.stream(dense)
         if out is not None:
             framework.check_out(out, x)
-            if not self._core.in_atomic and (dense if out is x else framework.dense(out)) is out:
+            direct = (dense if out is x else framework.dense(out)) is out
+            if direct and not self._core.in_atomic:
                 collective(source, None if out is x else framework.export(out), stream, how)
                 framework.touch(out)
                 return out
 
-        result = framework.empty(dense)
+        result: T = framework.empty(dense)
         collective(source, framework.export(result), stream, how)
         if out is None:
             return framework.present(result, x)

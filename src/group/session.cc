@@ -16,6 +16,7 @@ using namespace std::chrono_literals;
 namespace {
 
 constexpr net::Duration kInterruptPeriod = 100ms;
+constexpr net::Duration kWithdrawalTime = 500ms;
 constexpr net::Duration kFirstComplaint = 30s;
 
 }  // namespace
@@ -214,7 +215,19 @@ void Session::vote(Epoch epoch, Outcome outcome, std::string reason) {
 void Session::withdraw(int run) {
   const std::lock_guard turn(turn_);
   withdrawal_ = ++ticket_;
-  if (line_) line_->send(Withdraw{ticket_, run, position()});
+  if (!line_) return;
+  line_->send(Withdraw{ticket_, run, position()});
+
+  // What the caller does next should come after it for the other peers too. But this may be a
+  // Ctrl-C, which a silent coordinator must not hold up.
+  const net::Duration deadline = env_->now() + kWithdrawalTime;
+  while (true) {
+    const std::uint32_t seen = env_->bell().count();
+    for (ToPeer& message : line_->receive()) take(std::move(message));
+    const net::Duration left = deadline - env_->now();
+    if (withdrawal_ == 0 || line_->closed() || left <= 0s) return;
+    env_->bell().wait(seen, left);
+  }
 }
 
 void Session::raise(const Dismissal& dismissal) {

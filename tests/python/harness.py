@@ -34,7 +34,7 @@ def wait_for(condition, what):
 
 
 class Process:
-    """Runs a function. What it returns must hold no tensor, which would be sent as shared memory."""
+    """Runs a function. Its result must hold no tensor, which would be sent as shared memory."""
 
     def __init__(self, function):
         self._results, sender = _fork.Pipe(duplex=False)

@@ -280,7 +280,7 @@ def test_accumulation_and_several_optimizers_count_whole_steps(peers):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_updates_too_small_for_the_parameters_dtype_add_up(peers, dtype):
-    """Scenario M8. One peer of four moves by one unit in the last place, so the mean is a quarter."""
+    """Scenario M8. One peer of four moves by one unit in the last place: a quarter each round."""
     unit = torch.finfo(dtype).eps
 
     def peer(group):

@@ -213,7 +213,7 @@ def test_an_environment_that_cannot_work_is_an_error(variable, value, error, wor
 
 
 def test_nothing_is_bound_to_the_installed_pytorch():
-    """Scenario T8: no library links against it, and the package works where it cannot be imported."""
+    """Scenario T8: nothing links against it, and the package works without it."""
     for binary in (atoll._core.__file__, ATOLL):
         needed = subprocess.check_output(
             ["readelf", "--dynamic", "--dyn-syms", "--wide", binary], text=True

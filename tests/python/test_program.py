@@ -67,7 +67,8 @@ def test_a_peer_that_dies_before_connecting_fails_the_launch_but_not_the_others(
     script, ending, report
 ):
     path = script(
-        f"if os.environ['ATOLL_NAME'] == 'peer-0': {ending}\nprint(atoll.connect().atomic(lambda: atoll.connect().allreduce(1)))"
+        f"if os.environ['ATOLL_NAME'] == 'peer-0': {ending}\n"
+        "print(atoll.connect().atomic(lambda: atoll.connect().allreduce(1)))"
     )
     done = run("launch", "-n", 3, path)
     assert (done.returncode, sorted(done.stdout.splitlines())) == (1, ["[peer-1] 2", "[peer-2] 2"])
@@ -83,7 +84,7 @@ def test_launch_leaves_no_process_behind(script, tmp_path, stop, stubborn):
         f"if {stubborn}: signal.signal(signal.SIGTERM, signal.SIG_IGN)\n"
         "group = atoll.connect()\n"
         # A launcher that is killed itself can take only its own children with it.
-        f"child = subprocess.Popen(['sleep', '{PATIENCE}']).pid if {stop != signal.SIGKILL} else ''\n"
+        f"child = subprocess.Popen(['sleep', '200']).pid if {stop != signal.SIGKILL} else ''\n"
         "print(os.getpid(), child)\n"
         "group.barrier() if group.rank else time.sleep(1000)\n"
     )

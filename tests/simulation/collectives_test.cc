@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "atoll/diloco.h"
+#include "group/session.h"
 #include "simulation/cluster.h"
 
 namespace libatoll::sim {
@@ -39,9 +40,11 @@ TEST(SimulatedCollectives, AtomicBlocksCommitOnAllSurvivorsOrNone) {
     const int peers = 2 + static_cast<int>(seed % 4);
     Cluster cluster(seed, peers);
     const std::size_t size = random_size(cluster.world);
-    std::map<int, std::set<std::int32_t>> results;
+    // By first view, since a peer that was lost while it connected comes back to a new group.
+    std::map<std::pair<std::uint64_t, int>, std::set<std::int32_t>> results;
     for (int slot = 0; slot < peers; ++slot) {
       cluster.start(slot, {}, [&](Group& group, Host& host) {
+        const std::uint64_t first_view = group.session().view().epoch;
         for (int i = 0; i < 5; ++i) {
           auto values = own_bits(group, size);
           const int counted = group.atomic([&] {
@@ -53,14 +56,14 @@ TEST(SimulatedCollectives, AtomicBlocksCommitOnAllSurvivorsOrNone) {
           });
           EXPECT_EQ(std::ranges::count(values, values[0]), size);
           EXPECT_EQ(std::popcount(static_cast<unsigned>(values[0])), counted);
-          results[i].insert(values[0]);
+          results[{first_view, i}].insert(values[0]);
         }
       });
     }
     cluster.inject_faults(3, 15 * peers * (peers + 2));
     cluster.run();
     expect_only_victims_failed(cluster);
-    for (const auto& [i, sums] : results) EXPECT_EQ(sums.size(), 1) << "block " << i;
+    for (const auto& [key, sums] : results) EXPECT_EQ(sums.size(), 1) << "block " << key.second;
   });
 }
 

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.utils.dlpack import to_dlpack
 
 from atoll._arrays import DTYPES, check_like
 
@@ -28,7 +27,7 @@ class Torch:
         # A wrapper, such as a DTensor, has a shape but no memory of its own.
         if not dense.data_ptr() and dense.numel():
             raise TypeError(f"Atoll takes plain tensors, not {type(dense).__name__}")
-        return to_dlpack(dense)
+        return torch.to_dlpack(dense)  # type: ignore[attr-defined]
 
     def stream(self, dense: torch.Tensor) -> int:
         return torch.cuda.current_stream(dense.device).cuda_stream if dense.is_cuda else 0
@@ -36,7 +35,7 @@ class Torch:
     def empty(self, dense: torch.Tensor, shape: Sequence[int] | None = None) -> torch.Tensor:
         return torch.empty_like(dense) if shape is None else dense.new_empty(shape)
 
-    def present(self, result: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+    def present(self, result: Any, x: Any) -> Any:
         return result
 
     def check_out(self, out: Any, x: torch.Tensor) -> None:
