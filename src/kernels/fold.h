@@ -24,13 +24,18 @@ constexpr Accumulator<T> to_accumulator(T x) {
   }
 }
 
+template <class A>
+constexpr bool is_nan(A x) {
+  return x != x;  // NOLINT(misc-redundant-expression): std::isnan is not constexpr.
+}
+
 /// Processors disagree on the sign and payload of the NaNs they make, so all become one NaN.
 template <class T>
 constexpr T from_accumulator(Accumulator<T> x) {
   if constexpr (kIsShortFloat<T>) {
     return narrow<T>(x);
   } else if constexpr (std::is_floating_point_v<T>) {
-    return x == x ? x : std::numeric_limits<T>::quiet_NaN();
+    return is_nan(x) ? std::numeric_limits<T>::quiet_NaN() : x;
   } else {
     return x;
   }
@@ -39,9 +44,9 @@ constexpr T from_accumulator(Accumulator<T> x) {
 template <Op kOp, class A>
 constexpr A fold(A a, A b) {
   if constexpr (kOp == Op::min) {
-    return b < a || b != b ? b : a;
+    return b < a || is_nan(b) ? b : a;
   } else if constexpr (kOp == Op::max) {
-    return a < b || b != b ? b : a;
+    return a < b || is_nan(b) ? b : a;
   } else {
     using Wrapping = std::conditional_t<std::is_integral_v<A>, std::uint64_t, A>;
     const auto x = static_cast<Wrapping>(+a);

@@ -12,8 +12,7 @@ HWY_BEFORE_NAMESPACE();
 namespace libatoll::kernels::cpu::HWY_NAMESPACE {
 namespace {
 
-// Hardware prefetchers stop at every small page, and do not run far enough ahead for one core to
-// fill its share of the memory bus.
+// Hardware prefetchers stop at the end of every small page.
 constexpr std::size_t kBytesAhead = 2048;
 
 // Takes the address as a number, since it may lie past the end of the array.
@@ -24,6 +23,11 @@ HWY_INLINE void prefetch_after(const void* block) {
   for (std::size_t i = 0; i < kBlockBytes; i += kCacheLine) {
     __builtin_prefetch(reinterpret_cast<const void*>(ahead + i));  // NOLINT(*-no-int-to-ptr)
   }
+}
+
+// The state is in huge pages. Xeons still gain from prefetching it, and Zen 3 loses.
+HWY_INLINE void prefetch_state(const float* block) {
+  if (HWY_TARGET == HWY_AVX3) prefetch_after<kBlock * sizeof(float)>(block);
 }
 
 // A copy whose codec the compiler knows, and which no store through a byte pointer can change.
@@ -40,7 +44,7 @@ HWY_NOINLINE Magnitude encode_as(const Segment parameter, const float* shared, c
   Packer<kCodec> packer(chunk, wire, parameter.first);
   for (std::size_t block = parameter.first; block < parameter.end(); ++block) {
     const float* const start = shared + block * kBlock;
-    prefetch_after<kBlock * sizeof(float)>(start);
+    prefetch_state(start);
     prefetch_after<kBlock * sizeof(T)>(values);
     prefetch_after<kBlock * value_bytes(kCodec)>(wire + chunk.values_at(block));
     packer.add(subtract<T>(start, values, parameter.count_from(block), packer.next()));
@@ -150,8 +154,8 @@ HWY_NOINLINE Digests apply_as(const OuterStep& step, const Chunk& where, const s
     float* const s = shared + block * kBlock;
     float* const m = momentum + block * kBlock;
     prefetch_after<kBlock * value_bytes(kCodec)>(wire + chunk.values_at(block));
-    prefetch_after<kBlock * sizeof(float)>(s);
-    if (!kPlain) prefetch_after<kBlock * sizeof(float)>(m);
+    prefetch_state(s);
+    if (!kPlain) prefetch_state(m);
     const Unpacker<kCodec> update(chunk, wire, block);
 #pragma GCC unroll 2
     for (std::size_t i = 0; i < kBlock; i += kLanes) {
