@@ -3,13 +3,14 @@ VENV := .venv
 BIN := $(VENV)/bin
 BUILD := build/dev
 LLVM := 19
+SANITIZE ?= compute-sanitizer --error-exitcode 1
 JOBS := $(shell nproc)
 SOURCES = $(shell find benchmarks examples include python src tests \
             -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: setup develop demo test lint format bench soak clean
+.PHONY: setup develop demo test lint format bench soak gpu-tree test-gpu bench-gpu clean
 
 # The system's packages, and a virtual environment with Atoll and PyTorch.
 setup: $(VENV)/.requirements
@@ -55,6 +56,27 @@ bench: develop
 
 soak: develop
 	ATOLL_SEEDS=$(or $(SEEDS),100000) $(BUILD)/tests/simulation/simulation_test
+
+gpu-tree: develop
+	scripts/pack-gpu $(BUILD)
+
+# A copy of the checkout that has build/gpu and no .venv runs these as it is, with its own Python.
+GPU := $(CURDIR)/build/gpu
+PREBUILT := $(and $(wildcard $(GPU)),$(if $(wildcard $(VENV)),,yes))
+test-gpu bench-gpu: $(if $(PREBUILT),,gpu-tree)
+test-gpu bench-gpu: export PATH := $(GPU)/bin:$(PATH)
+test-gpu bench-gpu: export LD_LIBRARY_PATH := $(GPU)/lib$(if $(LD_LIBRARY_PATH),:$(LD_LIBRARY_PATH))
+test-gpu bench-gpu: export PYTHONPATH = $(GPU)/python:$(GPU)/backend/$(shell \
+  $(firstword $(wildcard $(BIN)/python3) python3) -c 'import sys; print("%d.%d" % sys.version_info[:2])')
+
+test-gpu:
+	ATOLL_TEST_GPU=1 $(GPU)/bin/kernels_test --gtest_brief=1
+	python3 -c 'import sys, torch; torch.cuda.is_available() or sys.exit("PyTorch sees no GPU")'
+	python3 -m pytest tests/python/test_gpu.py $(ARGS)
+	$(SANITIZE) $(GPU)/bin/kernels_test --gtest_brief=1 '--gtest_filter=*/Gpu*'
+
+bench-gpu:
+	python3 benchmarks/gpu.py
 
 clean:
 	rm -rf build

@@ -3,7 +3,17 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
                 OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS
-  bindings/array.cc bindings/diloco.cc bindings/group.cc bindings/module.cc)
+set(sources bindings/array.cc bindings/diloco.cc bindings/group.cc bindings/module.cc)
+nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
 target_link_libraries(_core PRIVATE atoll)
 install(TARGETS _core DESTINATION atoll)
+
+if(ATOLL_DEVELOP)
+  # The same module for any Python from 3.10, which scripts/pack-gpu takes to other machines.
+  nanobind_add_module(_core_abi3 NOMINSIZE NB_SUPPRESS_WARNINGS BACKEND_MODULE nanobind_backend
+                      ${sources})
+  target_link_libraries(_core_abi3 PRIVATE atoll)
+  set_target_properties(_core_abi3 PROPERTIES
+    OUTPUT_NAME _core LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/abi3
+    EXCLUDE_FROM_ALL ON EXPORT_COMPILE_COMMANDS OFF)
+endif()

@@ -52,7 +52,7 @@ struct Round {
 
 class DiLoCo;
 
-/// All peers must agree on all but `weight` and `on_round`.
+/// All peers must agree on the first five.
 struct DiLoCoOptions {
   std::int64_t sync_every = 100;
   double outer_lr = 0.7;
@@ -62,6 +62,9 @@ struct DiLoCoOptions {
   Compression compression = Compression::int8;
   double weight = 1;
   std::function<void(DiLoCo&)> on_round;
+  /// Whether a GPU model's shared copy and momentum live in pinned host memory. By default they do
+  /// if they would take more than half of the GPU's free memory.
+  std::optional<bool> offload;
 };
 
 /// DiLoCo (Douillard et al., arXiv 2311.08105): every peer takes `sync_every` steps of its own, and

@@ -21,7 +21,7 @@ class Session;
 struct ConnectOptions {
   std::string invite;     ///< ATOLL_INVITE: an invite or the path of one. With none, run alone.
   std::string name;       ///< ATOLL_NAME. With none, the coordinator gives one.
-  std::string engine;     ///< ATOLL_ENGINE: "stream".
+  std::string engine;     ///< ATOLL_ENGINE: "stream", or "nccl" for GPU tensors.
   std::string listen;     ///< ATOLL_LISTEN: HOST:PORT, where other peers call this one.
   std::string advertise;  ///< ATOLL_ADVERTISE: HOST:PORT, as the others must dial it.
   /// How long to wait for the invite's file and for the coordinator.

@@ -33,6 +33,7 @@ class DiLoCo(Run):
         outer_warmup: int | Literal["auto"] = "auto",
         compression: Compression = "int8",
         weight: float = 1.0,
+        offload: bool | Literal["auto"] = "auto",
         on_round: Callable[["DiLoCo"], object] | None = None,
         group: Group | None = None,
     ) -> None:
@@ -49,6 +50,7 @@ class DiLoCo(Run):
             outer_warmup=outer_warmup,
             compression=compression,
             weight=weight,
+            offload=offload,
             on_round=on_round,
             group=group,
         )

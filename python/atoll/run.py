@@ -61,6 +61,7 @@ class Run(ABC):
         outer_warmup: int | Literal["auto"],
         compression: Compression,
         weight: float,
+        offload: bool | Literal["auto"],
         on_round: Callable[[Any], object] | None,
         group: Group | None,
     ) -> None:
@@ -68,6 +69,8 @@ class Run(ABC):
             raise TypeError(f"on_round must be a function, not {on_round!r}")
         if not isinstance(compression, str):
             raise TypeError(f"compression must be a name, such as 'none', not {compression!r}")
+        if offload != "auto" and not isinstance(offload, bool):
+            raise TypeError(f"offload must be True, False or 'auto', not {offload!r}")
         settings = (
             _whole_number("sync_every", sync_every),
             float(outer_lr),
@@ -75,6 +78,7 @@ class Run(ABC):
             None if outer_warmup == "auto" else _whole_number("outer_warmup", outer_warmup),
             compression,
             float(weight),
+            None if offload == "auto" else offload,
         )
         self.group = group if group is not None else connect()
         self._core = _core.DiLoCo(self.group._core, *settings)

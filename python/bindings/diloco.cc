@@ -104,12 +104,18 @@ void bind_diloco(nb::module_& module) {
           "__init__",
           [](Run* run, const Group& group, std::int64_t sync_every, double outer_lr,
              double outer_momentum, std::optional<std::int64_t> outer_warmup,
-             std::string_view compression, double weight) {
-            new (run) Run(group, {sync_every, outer_lr, outer_momentum, outer_warmup,
-                                  parse_compression(compression), weight});
+             std::string_view compression, double weight, std::optional<bool> offload) {
+            new (run) Run(group, {sync_every,
+                                  outer_lr,
+                                  outer_momentum,
+                                  outer_warmup,
+                                  parse_compression(compression),
+                                  weight,
+                                  {},
+                                  offload});
           },
           "group"_a, "sync_every"_a, "outer_lr"_a, "outer_momentum"_a, "outer_warmup"_a.none(),
-          "compression"_a, "weight"_a)
+          "compression"_a, "weight"_a, "offload"_a.none())
       .def("join", &Run::join, "names"_a, "locate"_a, "written"_a, "repair"_a, "on_round"_a)
       .def("step", on_run(&DiLoCo::step), Unlocked())
       .def("finish", on_run(&DiLoCo::finish), Unlocked())

@@ -1,1 +1,1 @@
-target_sources(atoll PRIVATE hash.cc log.cc tensor.cc thread_pool.cc)
+target_sources(atoll PRIVATE hash.cc log.cc module.cc tensor.cc thread_pool.cc)

@@ -1,4 +1,5 @@
-add_executable(atoll_program hosted_coordinator.cc launch.cc main.cc process.cc relay.cc serve.cc)
+add_executable(atoll_program
+  gpus.cc hosted_coordinator.cc launch.cc main.cc process.cc relay.cc serve.cc)
 set_target_properties(atoll_program PROPERTIES
   OUTPUT_NAME atoll RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 target_include_directories(atoll_program PRIVATE ${PROJECT_SOURCE_DIR}/src)

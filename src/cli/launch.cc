@@ -11,6 +11,7 @@
 #include "atoll/error.h"
 #include "base/log.h"
 #include "base/thread_pool.h"
+#include "cli/gpus.h"
 #include "cli/hosted_coordinator.h"
 #include "cli/options.h"
 #include "cli/process.h"
@@ -166,7 +167,8 @@ int launch(const LaunchOptions& options) {
                                  .settings = {.peers = options.peers, .silence = options.silence},
                                  .names = names});
 
-  std::map<std::string, std::string> environment{{"ATOLL_INVITE", coordinator.invite_path()}};
+  std::map<std::string, std::string> environment{{"ATOLL_INVITE", coordinator.invite_path()},
+                                                 {"ATOLL_ONE_JOB", "1"}};
   if (!options.engine.empty()) environment["ATOLL_ENGINE"] = options.engine;
   const auto suggest = [&](const char* name, const std::string& value) {
     if (std::getenv(name) == nullptr) environment[name] = value;
@@ -174,11 +176,14 @@ int launch(const LaunchOptions& options) {
   suggest("OMP_NUM_THREADS",
           std::to_string(std::max<std::size_t>(usable_cores() / options.peers, 1)));
   suggest("PYTHONUNBUFFERED", "1");
+  suggest("NCCL_SOCKET_IFNAME", "lo");
+  const std::vector<std::string> gpus = visible_gpus();
 
   Peers peers(coordinator);
-  for (const std::string& name : names) {
-    environment["ATOLL_NAME"] = name;
-    peers.start(name, command, environment);
+  for (std::size_t slot = 0; slot < names.size(); ++slot) {
+    environment["ATOLL_NAME"] = names[slot];
+    if (!gpus.empty()) environment["CUDA_VISIBLE_DEVICES"] = gpus[slot % gpus.size()];
+    peers.start(names[slot], command, environment);
   }
   return peers.supervise(signals);
 }

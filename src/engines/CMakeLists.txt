@@ -1,2 +1,11 @@
 target_sources(atoll PRIVATE
+  device_engine.cc
   stream/local_port.cc stream/memory_link.cc stream/network_link.cc stream/stream_engine.cc)
+
+if(TARGET atoll_cuda)
+  find_path(NCCL_INCLUDE_DIR nccl.h
+    HINTS ${CUDAToolkit_INCLUDE_DIRS})
+  if(NCCL_INCLUDE_DIR)
+    add_subdirectory(nccl)
+  endif()
+endif()

@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <array>
 #include <cstring>
 
 namespace libatoll {
@@ -15,6 +16,8 @@ struct Head {
   Op op;
   std::uint8_t dimensions;
   std::int32_t root;
+  Call::Route route;
+  std::array<std::uint8_t, 7> unused;
 };
 
 constexpr std::size_t kMostDimensions = 64;
@@ -29,7 +32,7 @@ bool send(Wire& wire, std::size_t to, const Call& call, std::span<const std::byt
   std::byte* room = wire.reserve(to, offset + payload.size());
   if (room == nullptr) return false;
   const Head head{call.kind, call.dtype, call.op, static_cast<std::uint8_t>(call.shape.size()),
-                  call.root};
+                  call.root, call.route};
   std::memset(room, 0, offset);
   std::memcpy(room, &head, sizeof(head));
   std::ranges::copy(std::as_bytes(std::span{call.shape}), room + sizeof(head));
@@ -46,7 +49,7 @@ bool receive(Wire& wire, std::size_t from, Call& call, std::span<const std::byte
   std::memcpy(&head, frame->bytes.data(), sizeof(head));
   wire.require(frame->bytes.size() >= payload_offset(head.dimensions), from);
 
-  call = {head.kind, head.dtype, head.op, head.root, Shape(head.dimensions)};
+  call = {head.kind, head.dtype, head.op, head.root, Shape(head.dimensions), head.route};
   const auto shape = std::as_writable_bytes(std::span{call.shape});
   std::ranges::copy(frame->bytes.subspan(sizeof(head), shape.size()), shape.begin());
   payload = frame->bytes.subspan(payload_offset(head.dimensions));
@@ -113,6 +116,10 @@ std::string Opening::disagreement() const {
                        calls_[rank].describe());
   }
   return {};
+}
+
+std::size_t Opening::count(Call::Route route) const {
+  return std::ranges::count(calls_, route, &Call::route);
 }
 
 void Opening::release() {

@@ -12,12 +12,15 @@ namespace libatoll {
 /// What one peer asked of a collective.
 struct Call {
   enum class Kind : std::uint8_t { barrier, allreduce, broadcast, allgather };
+  /// Through the links; or through the device engine, with or without a communicator for it yet.
+  enum class Route : std::uint8_t { host, device, unlinked_device };
 
   Kind kind = Kind::barrier;
   DType dtype = DType::float32;
   Op op = Op::sum;
   std::int32_t root = 0;
   Shape shape;
+  Route route = Route::host;  ///< Peers may differ in it.
 
   bool agrees_with(const Call& other) const;
   std::string describe() const;
@@ -37,6 +40,7 @@ class Opening {
   std::span<const std::byte> payload(std::size_t rank) const { return payloads_[rank]; }
   /// The same on every peer, and empty if all calls agree.
   std::string disagreement() const;
+  std::size_t count(Call::Route route) const;
   void release();
 
  private:

@@ -1,13 +1,9 @@
 #include "group/collectives.h"
 
-#include <fmt/core.h>
-
 #include <algorithm>
 
-#include "atoll/error.h"
-#include "base/log.h"
-#include "group/call.h"
 #include "group/direct_reduce.h"
+#include "group/run_collective.h"
 #include "group/transfer.h"
 #include "kernels/reduce.h"
 
@@ -22,44 +18,9 @@ std::span<const std::byte> bytes_of(const TensorView& view) {
   return {static_cast<const std::byte*>(view.data), view.bytes()};
 }
 
-// These are checked only once all peers are known to have made the same call, so that a call that
-// is wrong on one of them is a Mismatch on all.
-std::string fault_in(const Call& call, std::size_t size) {
-  if (call.op == Op::mean && !is_floating(call.dtype)) {
-    return fmt::format("the mean of {} values may not be whole; cast them to a floating type",
-                       to_string(call.dtype));
-  }
-  if (call.root < 0 || static_cast<std::size_t>(call.root) >= size) {
-    return fmt::format("root is {}, and the ranks are 0 to {}", call.root, size - 1);
-  }
-  return {};
-}
-
-// Runs one collective. `payload` gives the data that goes with the opening, for a given wire.
 template <class Payload, class Body>
 void run(Session& session, const Call& call, Payload payload, Body body) {
-  while (true) {
-    std::string disagreement;
-    std::string fault;
-    try {
-      session.open_collective();
-      Wire wire(session);
-      Opening opening(wire, call, payload(wire));
-      disagreement = opening.disagreement();
-      fault = fault_in(call, wire.size());
-      if (disagreement.empty() && fault.empty()) body(wire, opening);
-    } catch (const Session::Replaced&) {
-      session.await_view();
-      continue;
-    } catch (...) {
-      session.abandon_collective();
-      throw;
-    }
-    session.complete_collective();
-    if (!disagreement.empty()) throw Mismatch(log::printable(disagreement));
-    if (!fault.empty()) throw std::invalid_argument(fault);
-    return;
-  }
+  run_collective(session, [&call] { return call; }, std::ref(payload), std::ref(body));
 }
 
 }  // namespace
@@ -121,29 +82,13 @@ void allgather(Session& session, const TensorView& in,
       session, {Call::Kind::allgather, in.dtype, Op::sum, 0, in.shape},
       [&](const Wire&) { return one_hop(data.size()) ? data : data.first(0); },
       [&](Wire& wire, Opening& opening) {
-        TensorView whole{nullptr, in.dtype, in.shape.empty() ? Shape{1} : in.shape};
-        whole.shape[0] = 1;
-        const std::size_t row_bytes = whole.bytes();
-        const auto rows = [&](std::size_t rank) {
-          return in.shape.empty() ? 1 : opening.call(rank).shape[0];
-        };
-        whole.shape[0] = 0;
-        for (std::size_t rank = 0; rank < wire.size(); ++rank) {
-          wire.require(rows(rank) >= 0, rank);
-          whole.shape[0] += rows(rank);
-        }
-
-        auto* next = static_cast<std::byte*>(allocate(whole.shape));
-        std::byte* own = nullptr;
+        const Gathered whole(wire, opening);
+        auto* out = static_cast<std::byte*>(allocate(whole.shape));
         std::vector<Outgoing> outgoing;
         std::vector<Incoming> incoming;
         for (std::size_t rank = 0; rank < wire.size(); ++rank) {
-          const std::span<std::byte> part{next, rows(rank) * row_bytes};
-          next += part.size();
-          if (rank == wire.rank()) {
-            own = part.data();
-            continue;
-          }
+          if (rank == wire.rank()) continue;
+          const std::span part{out + whole.offsets[rank], whole.bytes(rank)};
           if (!one_hop(data.size())) outgoing.push_back(Outgoing::of(rank, data));
           if (one_hop(part.size())) {
             wire.require(opening.payload(rank).size() == part.size(), rank);
@@ -154,7 +99,7 @@ void allgather(Session& session, const TensorView& in,
         }
         opening.release();
         transfer(wire, outgoing, incoming);
-        copy_part(own, data, whole.bytes());
+        copy_part(out + whole.offsets[wire.rank()], data, whole.offsets.back());
       });
 }
 

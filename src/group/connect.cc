@@ -64,13 +64,21 @@ void refuse_other_launchers() {
   }
 }
 
+// NCCL neither authenticates nor encrypts, so only a launcher that has started all peers as one job
+// may make it the default.
+DeviceCollectives::Use use_of_nccl(const std::string& engine) {
+  using Use = DeviceCollectives::Use;
+  if (engine.empty()) return setting({}, "ATOLL_ONE_JOB") == "1" ? Use::if_possible : Use::never;
+  if (engine == "stream") return Use::never;
+  if (engine != "nccl") {
+    throw std::invalid_argument(
+        fmt::format("unknown engine '{}'; choose from stream, nccl", log::printable(engine)));
+  }
+  return Use::always;
+}
+
 std::shared_ptr<Session> open_session(const ConnectOptions& options) {
   log::configure(log::Level::warning);
-  if (const std::string engine = setting(options.engine, "ATOLL_ENGINE");
-      !engine.empty() && engine != "stream") {
-    throw std::invalid_argument(
-        fmt::format("unknown engine '{}'; choose from stream", log::printable(engine)));
-  }
   if (!(options.timeout.count() > 0 && options.timeout <= std::chrono::years(100))) {
     throw std::invalid_argument("timeout must be a positive number of seconds, and finite");
   }
@@ -80,9 +88,12 @@ std::shared_ptr<Session> open_session(const ConnectOptions& options) {
       .name = setting(options.name, "ATOLL_NAME"),
       .patience = net::from_seconds(options.timeout.count()),
       .check_interrupt = options.check_interrupt,
+      .nccl = use_of_nccl(setting(options.engine, "ATOLL_ENGINE")),
       .threads = std::min<std::size_t>(
           std::strtoul(setting({}, "OMP_NUM_THREADS").c_str(), nullptr, 10), usable_cores()),
       .forked = [depth = net::fork_depth()] { return net::fork_depth() != depth; }};
+  if (session.nccl == DeviceCollectives::Use::always)
+    kernels::count_gpus();  // Throws if there are none.
   const std::string invite = setting(options.invite, "ATOLL_INVITE");
   if (invite.empty()) {
     refuse_other_launchers();

@@ -11,9 +11,11 @@ namespace {
 using coordinator::Outcome;
 using coordinator::Purpose;
 
-// Runs `collective(in, out)` on host memory that is either the same or apart.
-template <class Collective>
-void write_result(Group& group, const TensorView& in, void* out, Collective collective) {
+// Tries `on_device(out)`, and else runs `collective(in, out)` on host memory. Either gets arrays
+// that are the same or apart.
+template <class OnDevice, class Collective>
+void write_result(Group& group, const TensorView& in, void* out, OnDevice on_device,
+                  Collective collective) {
   Staging& staging = group.session().staging[0];
   const Session::Turn turn(group.session());
   auto* to = static_cast<std::byte*>(out);
@@ -31,7 +33,7 @@ void write_result(Group& group, const TensorView& in, void* out, Collective coll
     group.on_commit(std::move(write));
   } else if (in.place.on_host()) {
     collective(in, to);
-  } else {
+  } else if (!on_device(to)) {
     const TensorView host = staging.download(in);
     collective(host, static_cast<std::byte*>(host.data));
     staging.upload(in.place, to, bytes);
@@ -66,20 +68,25 @@ int Group::slot() const { return session_->self().slot; }
 std::string_view Group::engine() const { return session_->engine_name(); }
 
 void Group::allreduce(const TensorView& in, void* out, Op op) {
-  write_result(*this, in, out, [&](const TensorView& from, std::byte* to) {
-    collectives::allreduce(*session_, from, to, op);
-  });
+  write_result(
+      *this, in, out, [&](std::byte* to) { return session_->devices().allreduce(in, to, op); },
+      [&](const TensorView& from, std::byte* to) {
+        collectives::allreduce(*session_, from, to, op);
+      });
 }
 
 void Group::broadcast(const TensorView& in, void* out, int root) {
-  write_result(*this, in, out, [&](const TensorView& from, std::byte* to) {
-    collectives::broadcast(*session_, from, to, root);
-  });
+  write_result(
+      *this, in, out, [&](std::byte* to) { return session_->devices().broadcast(in, to, root); },
+      [&](const TensorView& from, std::byte* to) {
+        collectives::broadcast(*session_, from, to, root);
+      });
 }
 
 void Group::allgather(const TensorView& in, const std::function<void*(const Shape&)>& allocate) {
   const Session::Turn turn(*session_);
   if (in.place.on_host()) return collectives::allgather(*session_, in, allocate);
+  if (session_->devices().allgather(in, allocate)) return;
 
   auto& [input, output] = session_->staging;
   TensorView whole{nullptr, in.dtype, {}};

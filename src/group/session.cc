@@ -16,6 +16,7 @@ using namespace std::chrono_literals;
 namespace {
 
 constexpr net::Duration kInterruptPeriod = 100ms;
+constexpr net::Duration kBusyPolling = 20ms;
 constexpr net::Duration kWithdrawalTime = 500ms;
 constexpr net::Duration kFirstComplaint = 30s;
 
@@ -89,6 +90,7 @@ void Session::close() {
     }
   }
   env_->stop();
+  devices_.reset();
   links_.clear();
   line_.reset();
   engine_.reset();
@@ -147,6 +149,10 @@ void Session::drive(const std::function<Progress()>& step,
     if (progress == Progress::none) bell.wait(seen, kInterruptPeriod);
 
     const net::Duration now = env_->now();
+    // Naps grow with the wait, so that they add at most a small share to it.
+    if (progress == Progress::polling && now - moved > kBusyPolling) {
+      bell.wait(seen, std::min((now - moved) / 64, kInterruptPeriod));
+    }
     if (progress == Progress::some) moved = now;
     if (now - checked < kInterruptPeriod) continue;
     checked = now;

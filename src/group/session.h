@@ -15,6 +15,7 @@
 #include "coordinator/invite.h"
 #include "coordinator/line.h"
 #include "engines/engine.h"
+#include "group/device_collectives.h"
 #include "group/staging.h"
 #include "net/env.h"
 
@@ -31,6 +32,7 @@ struct SessionOptions {
   std::optional<net::Address> advertise;
   net::Duration patience = std::chrono::minutes(10);
   std::function<void()> check_interrupt;
+  DeviceCollectives::Use nccl = DeviceCollectives::Use::never;
   /// 0 shares this host's cores among its peers.
   std::size_t threads = 0;
   /// Says whether this is a forked copy of the process that opened the session.
@@ -68,7 +70,8 @@ class Session {
   const SessionOptions& options() const { return options_; }
   const coordinator::Welcome& self() const { return welcome_; }
   const coordinator::View& view() const { return view_; }
-  std::string_view engine_name() const { return engine_name_; }
+  std::string_view engine_name() const { return devices_.in_use() ? "nccl" : engine_name_; }
+  DeviceCollectives& devices() { return devices_; }
   std::string name_of(coordinator::PeerId id) const;
 
   /// Copies that other threads may read during a call.
@@ -84,7 +87,8 @@ class Session {
 
   /// Takes in the coordinator's messages. Throws if this peer is out of the run, or closed.
   void poll();
-  enum class Progress { none, some, done };
+  /// `polling` is like `none`, but for something that rings no bell.
+  enum class Progress { none, polling, some, done };
   /// Calls `step` until it is done, and sleeps while it makes no progress. A long wait is logged
   /// with what `awaited` says.
   void drive(const std::function<Progress()>& step, const std::function<std::string()>& awaited);
@@ -138,6 +142,7 @@ class Session {
   std::unique_ptr<engines::Engine> engine_;  // Null when alone.
   std::unique_ptr<coordinator::Line> line_;  // Null once closed.
   std::unique_ptr<ThreadPool> pool_;
+  DeviceCollectives devices_{*this, options_.nccl};
   std::string_view engine_name_ = "stream";
 
   std::recursive_mutex turn_;

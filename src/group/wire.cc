@@ -96,7 +96,7 @@ void Wire::drive(const std::function<Progress()>& step) {
         if (in_round && session_.has_decision()) throw Superseded{};
         for (End& end : ends_) end.awaited = end.dead = false;
         const Progress progress = step();
-        if (progress == Progress::none && !in_round) check();
+        if (progress <= Progress::polling && !in_round) check();
         return progress;
       },
       [this] {
@@ -104,7 +104,7 @@ void Wire::drive(const std::function<Progress()>& step) {
         for (const End& end : ends_) {
           if (end.awaited) names.push_back(session_.name_of(end.id));
         }
-        return fmt::format("{}", fmt::join(names, ", "));
+        return names.empty() ? "the GPU" : fmt::format("{}", fmt::join(names, ", "));
       });
 }
 

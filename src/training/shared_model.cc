@@ -64,10 +64,17 @@ std::vector<double> normalized(std::vector<double> weights) {
 
 }  // namespace
 
-SharedModel::SharedModel(Model model, Compression compression, ThreadPool& pool)
+SharedModel::SharedModel(Model model, const DiLoCoOptions& options, ThreadPool& pool)
     : model_(std::move(model)) {
   bind();
-  replica_ = kernels::make_replica(trained_, compression, pool);
+  auto residence = kernels::Residence::automatic;
+  if (options.offload) {
+    if (trained_.empty() || trained_.front().place.on_host()) {
+      throw std::invalid_argument("offload has no effect on a model that is not on a GPU");
+    }
+    residence = *options.offload ? kernels::Residence::host : kernels::Residence::device;
+  }
+  replica_ = kernels::make_replica(trained_, options.compression, pool, residence);
   capture();
 }
 

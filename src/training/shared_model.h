@@ -14,7 +14,7 @@ namespace libatoll::training {
 class SharedModel {
  public:
   /// Starts as a copy of the caller's model. Throws std::invalid_argument.
-  SharedModel(Model model, Compression compression, ThreadPool& pool);
+  SharedModel(Model model, const DiLoCoOptions& options, ThreadPool& pool);
 
   /// Adds each tensor's name, role, dtype and shape.
   void describe(coordinator::Spec& spec) const;

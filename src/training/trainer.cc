@@ -42,7 +42,7 @@ DiLoCo::Trainer::Trainer(DiLoCo& run, Group group, Model model, DiLoCoOptions op
       options_(checked(std::move(options))),
       warmup_(options_.outer_warmup.value_or((kWarmupSteps - 1) / options_.sync_every + 1)) {
   const Session::Turn turn(session_);
-  model_.emplace(std::move(model), options_.compression, session_.pool());
+  model_.emplace(std::move(model), options_, session_.pool());
 }
 
 Spec DiLoCo::Trainer::spec() const {

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import shutil
 import signal
 import subprocess
 import sysconfig
@@ -11,7 +12,7 @@ from pathlib import Path
 
 import atoll
 
-ATOLL = str(Path(sysconfig.get_path("scripts")) / "atoll")
+ATOLL = shutil.which("atoll", path=sysconfig.get_path("scripts")) or shutil.which("atoll")
 ROOT = Path(__file__).parents[2]
 PATIENCE = 120
 KILLED = "killed"

@@ -197,6 +197,7 @@ def test_metrics_are_the_peers_means(peers):
         ({"outer_warmup": -1}, ValueError, "outer_warmup"),
         ({"compression": "zip"}, ValueError, "choose from none, fp16, bf16, int8"),
         ({"weight": -1}, ValueError, "weight"),
+        ({"offload": True}, ValueError, "not on a GPU"),
         ({"sync_evry": 5}, TypeError, "sync_evry"),
         ({"params": np.array([np.nan])}, atoll.Error, "NaN or infinity before any training"),
         ({"params": np.arange(3)}, ValueError, "nothing to train"),

@@ -1,0 +1,39 @@
+#include "base/module.h"
+
+#include <dlfcn.h>
+#include <fmt/core.h>
+#include <link.h>
+
+#include <filesystem>
+
+#include "atoll/error.h"
+
+namespace libatoll {
+namespace {
+
+// The program or shared library that this code was linked into.
+std::filesystem::path own_file() {
+  Dl_info info{};
+  void* map = nullptr;
+  const bool found = dladdr1(reinterpret_cast<void*>(&own_file), &info, &map, RTLD_DL_LINKMAP) != 0;
+  // For a program, dladdr gives only argv[0], and the link map has no name.
+  if (found && *static_cast<link_map*>(map)->l_name != '\0') return info.dli_fname;
+  return std::filesystem::read_symlink("/proc/self/exe");
+}
+
+}  // namespace
+
+const void* open_module(const char* file, const char* entry, std::string_view advice) {
+  const std::string path = own_file().replace_filename(file);
+  void* const library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
+  if (library == nullptr) throw Error(fmt::format("{} ({})", advice, dlerror()));
+  auto* const open = reinterpret_cast<const void* (*)(const char*)>(dlsym(library, entry));
+  const void* const loaded = open != nullptr ? open(ATOLL_VERSION) : nullptr;
+  if (loaded == nullptr) {
+    throw Error(
+        fmt::format("{} is not a module of Atoll {}. Install Atoll again", path, ATOLL_VERSION));
+  }
+  return loaded;
+}
+
+}  // namespace libatoll

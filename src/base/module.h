@@ -1,0 +1,17 @@
+#pragma once
+
+#include <string_view>
+
+namespace libatoll {
+
+/// Loads a module from beside the program or library that holds the core, and never unloads it.
+/// Its function `entry` takes the core's version, and gives the module's interface, or null for
+/// another version. If the file does not load, the Error starts with `advice`.
+const void* open_module(const char* file, const char* entry, std::string_view advice);
+
+template <class Interface>
+const Interface& load_module(const char* file, const char* entry, std::string_view advice) {
+  return *static_cast<const Interface*>(open_module(file, entry, advice));
+}
+
+}  // namespace libatoll

@@ -1,0 +1,271 @@
+"""CUDA tensors through each engine, against the results on the CPU. Peers take the GPUs in turn,
+so one is enough."""
+
+import os
+import subprocess
+import threading
+
+import pytest
+import torch
+from torch import nn
+
+import atoll
+from harness import ATOLL, KILLED, PATIENCE, Barrier, Process, die
+from models import all_equal, bits, make_model, take_step
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
+DTYPES = [
+    "float16",
+    "bfloat16",
+    "float32",
+    "float64",
+    "int8",
+    "uint8",
+    "int16",
+    "int32",
+    "int64",
+    "bool",
+]
+
+
+@pytest.fixture(params=["stream", "nccl"])
+def engine(request):
+    return request.param
+
+
+def take_gpu(group):
+    # NCCL lets peers share a GPU only if it takes them to be on different machines.
+    os.environ.update(NCCL_HOSTID=group.name, NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+    torch.cuda.set_device(group.slot % torch.cuda.device_count())
+
+
+def same(on_gpu, on_cpu):
+    assert on_gpu.is_cuda
+    torch.testing.assert_close(on_gpu.cpu(), on_cpu, rtol=0, atol=0, equal_nan=True)
+
+
+def hold_stream(cycles=200_000_000):
+    torch.cuda._sleep(cycles)
+
+
+@needs_gpu
+@pytest.mark.parametrize("size", [1, 2, 3])
+def test_every_collective_dtype_and_layout_agrees_with_the_cpu(peers, engine, size):
+    """Scenarios T1 to T3 and T5."""
+
+    def peer(group):
+        take_gpu(group)
+        torch.manual_seed(group.rank)
+        for name in DTYPES:
+            for shape in [(), (0, 2), (7, 3), (300_001,)]:
+                x = torch.randint(0, 3, shape).to(getattr(torch, name))
+                ops = ["sum", "min", "max", "prod", *["mean"] * x.is_floating_point()]
+                for op in ops if shape == (7, 3) else ops[-1:]:
+                    same(group.allreduce(x.cuda(), op=op), group.allreduce(x, op=op))
+                same(group.broadcast(x.cuda(), size - 1), group.broadcast(x, size - 1))
+                same(group.allgather(x.cuda()), group.allgather(x))
+
+        for dtype in (torch.float16, torch.bfloat16, torch.float32):
+            info = torch.finfo(dtype)
+            extremes = torch.tensor([info.max, info.tiny * info.eps], dtype=dtype)
+            same(group.allreduce(extremes.cuda(), op="mean"), extremes)
+        with_nan = torch.tensor([torch.nan if group.rank == 0 else 1, 2])
+        same(group.allreduce(with_nan.cuda(), op="max"), torch.tensor([torch.nan, 2]))
+
+        ragged = torch.randn(50_000 * group.rank, 2)
+        same(group.allgather(ragged.cuda()), group.allgather(ragged))
+        x = torch.randn(300, 500)
+        view = x.cuda().T
+        assert group.allreduce(view, op="mean", out=view) is view
+        same(view, group.allreduce(x, op="mean").T)
+        unaligned = x.cuda().half().flatten()[1:]
+        group.allreduce(unaligned, out=unaligned)
+        same(unaligned, group.allreduce(x.half().flatten()[1:]))
+
+        if size > 1:
+            with pytest.raises(atoll.Mismatch, match="shape"):
+                group.allreduce(torch.ones(1 + group.rank).cuda())
+        return group.allreduce(torch.ones(1).cuda()).item(), group.engine
+
+    assert peers(size, peer, engine=engine) == [(size, engine)] * size
+
+
+@needs_gpu
+def test_a_tensor_larger_than_the_scratch_memory(peers, engine):
+    def peer(group):
+        take_gpu(group)
+        x = torch.arange(80_000_001, device="cuda").remainder(4093).float()
+        return torch.equal(group.allreduce(x + 2 * group.rank, op="mean"), x + 1)
+
+    assert peers(2, peer, engine=engine) == [True, True]
+
+
+@needs_gpu
+def test_cpu_and_gpu_peers_share_a_collective(peers, engine):
+    def peer(group):
+        take_gpu(group)
+        device = "cuda" if group.rank == 0 else "cpu"
+        results = [group.allreduce(torch.ones(n, device=device)) for n in (3, 500_000)]
+        results.append(group.allgather(torch.full((2,), 2.0, device=device)))
+        return [(result.device.type == device, result.unique().tolist()) for result in results]
+
+    assert peers(2, peer, engine=engine) == [[(True, [2])] * 3] * 2
+
+
+@needs_gpu
+def test_work_follows_the_callers_stream_and_waits_for_no_other(peers, engine):
+    def peer(group):
+        take_gpu(group)
+        model = nn.Linear(1000, 1000, bias=False, device="cuda")
+        model.weight.data.zero_()
+        model.weight.grad = torch.full_like(model.weight, -1.0 - 2 * group.rank)
+        optimizer = torch.optim.SGD(model.parameters(), lr=1)
+        torch.cuda.synchronize()
+        own, other = torch.cuda.Stream(), torch.cuda.Stream()
+
+        def work():
+            x = torch.zeros(1_000_000, device="cuda")
+            hold_stream()
+            total = group.allreduce(x.add_(1 + group.rank))
+            del x
+            torch.full((1_000_000,), 9.0, device="cuda")  # Takes the memory that x had.
+            hold_stream()
+            optimizer.step()
+            return total.unique().tolist(), model.weight.unique().tolist()
+
+        with (
+            torch.cuda.stream(own),
+            atoll.torch.DiLoCo(model, optimizer, sync_every=1, compression="none"),
+        ):
+            # Loading a kernel and allocating wait for the whole device, but only the first time.
+            first = work()
+            with torch.cuda.stream(other):
+                hold_stream(15_000_000_000)
+            return first, work(), other.query()
+
+    assert peers(2, peer, engine=engine) == [(([3], [2]), ([3], [4]), False)] * 2
+
+
+@needs_gpu
+@pytest.mark.parametrize("compression", ["none", "fp16", "bf16", "int8"])
+def test_cpu_gpu_and_offloading_peers_end_with_the_same_bits(peers, compression):
+    def peer(group):
+        take_gpu(group)
+        torch.manual_seed(group.slot)
+        model = nn.Sequential(nn.BatchNorm1d(8), nn.Linear(8, 700), nn.Linear(700, 700))
+        model.extend([nn.Linear(700, 8).requires_grad_(False), make_model(group.slot)])
+        model.extra = nn.ParameterList(
+            torch.randn(999, dtype=dtype) for dtype in (torch.float16, torch.bfloat16)
+        ).requires_grad_()
+        model.extra.forward = lambda x: x + sum(p.float().mean() for p in model.extra)
+        options = [{}, {"offload": False}, {"offload": True}][group.slot]
+        model.to("cuda" if options else "cpu")
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        rejected = []
+        with atoll.torch.DiLoCo(
+            model,
+            optimizer,
+            sync_every=2,
+            outer_warmup=1,
+            compression=compression,
+            on_round=lambda run: rejected.append(list(run.last_round.rejected)),
+            **options,
+        ) as run:
+            start = bits(model)
+            for step in run.steps(9):
+                committed = bits(model)
+                run.log(loss=take_step(model, optimizer, run.slot, step))
+                if (group.slot, step) == (1, 4):
+                    model[2].weight.data[-1, -1] = torch.inf
+            local = bits(model)
+            with run.shared():
+                assert bits(model) == committed != local
+            assert bits(model) == local != start
+        return bits(model), run.fingerprint, rejected, run.last_round.metrics["loss"] > 0
+
+    results = peers(3, peer)
+    assert all_equal(results)
+    assert results[0][2:] == ([[], [], ["peer-1"], [], []], True)
+
+
+@needs_gpu
+@pytest.mark.parametrize("when", ["before set-up", "between calls", "in a call"])
+def test_survivors_go_on_after_a_kill(peers, engine, when):
+    together = Barrier(3)
+
+    def peer(group):
+        take_gpu(group)
+        x = torch.ones(2_000_000, device="cuda")
+        if when != "before set-up":
+            group.atomic(lambda: group.allreduce(x))
+        together.wait()
+        if group.slot == 1 and when != "in a call":
+            die()
+
+        def block():
+            if group.slot == 1:
+                # Its opening goes out at once, and its data waits behind this.
+                hold_stream(20_000_000_000)
+                threading.Timer(1, die).start()
+            return group.allreduce(x)
+
+        total = group.atomic(block).unique().tolist()
+        model = make_model().cuda()
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        with atoll.torch.DiLoCo(model, optimizer, sync_every=1) as run:
+            take_step(model, optimizer, run.slot, 0)
+        return total, bits(model)
+
+    first, victim, last = peers(3, peer, engine=engine, silence=1000)
+    assert (victim, first[0]) == (KILLED, [2])
+    assert first == last
+
+
+@needs_gpu
+def test_peers_on_one_gpu_refuse_nccl_by_name_and_do_without_it_by_default(peers, monkeypatch):
+    def peer(group):
+        try:
+            return group.allreduce(torch.ones(1, device="cuda:0")).item(), group.engine
+        except atoll.Error as error:
+            return str(error)
+
+    assert all("two peers share one" in error for error in peers(2, peer, engine="nccl"))
+    monkeypatch.setenv("ATOLL_ONE_JOB", "1")
+    assert peers(2, peer) == [(2, "stream")] * 2
+
+
+@needs_gpu
+def test_nccl_is_the_default_only_inside_one_job(peers, tmp_path):
+    def peer(group):
+        take_gpu(group)
+        return group.allreduce(torch.ones(1).cuda()).item(), group.engine
+
+    assert peers(2, peer) == [(2, "stream")] * 2
+    (tmp_path / "script.py").write_text(
+        "import os, torch, atoll\n"
+        "os.environ.update(NCCL_HOSTID=os.environ['ATOLL_NAME'], NCCL_IB_DISABLE='1')\n"
+        "group = atoll.connect()\n"
+        "total = group.allreduce(torch.ones(1).cuda()).item()\n"
+        "print(total, group.engine, os.environ['CUDA_VISIBLE_DEVICES'].count(','))\n"
+    )
+    command = [ATOLL, "launch", "-n", "2", tmp_path / "script.py"]
+    output = subprocess.check_output(command, text=True, timeout=PATIENCE)
+    assert sorted(output.splitlines()) == ["[peer-0] 2.0 nccl 0", "[peer-1] 2.0 nccl 0"]
+
+
+def test_launch_deals_out_the_visible_gpus():
+    command = [ATOLL, "launch", "-n", "3", "sh", "-c", "echo $CUDA_VISIBLE_DEVICES"]
+    output = subprocess.check_output(
+        command, env={**os.environ, "CUDA_VISIBLE_DEVICES": "5,GPU-8f"}, text=True
+    )
+    assert sorted(output.splitlines()) == ["[peer-0] 5", "[peer-1] GPU-8f", "[peer-2] 5"]
+
+
+def test_asking_for_nccl_with_no_gpu_says_what_is_missing():
+    def main():
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        with pytest.raises(atoll.Error, match=r"GPU|CUDA"):
+            atoll.connect(engine="nccl")
+        return "raised"
+
+    assert Process(main).result() == "raised"
