@@ -1,4 +1,4 @@
-"""One peer of the all-reduce benchmark: allreduce.py SCRATCH BYTES..., under `atoll launch`."""
+"""One peer of the all-reduce benchmark: allreduce.py SCRATCH DEVICE BYTES..."""
 
 import sys
 from collections.abc import Callable
@@ -33,10 +33,17 @@ def gloo_array(x: Any) -> Any:
 
 
 def compare(
-    group: atoll.Group, size: int, ours: Reduce, gloo: Reduce, *, numpy: bool, in_place: bool
+    group: atoll.Group,
+    device: str,
+    size: int,
+    ours: Reduce,
+    gloo: Reduce,
+    *,
+    numpy: bool,
+    in_place: bool,
 ) -> list[results.Figure]:
     calls = min(MOST_CALLS, max(2, (32 << 20) // size))
-    pattern = torch.arange(size // 4) % 251 + 1
+    pattern = torch.arange(size // 4, device=device) % 251 + 1
     mine = ((pattern + group.rank) * SCALE).float()
     total = (group.size * pattern + sum(range(group.size))).double() * SCALE
     expected = (total * float(group.size) ** (calls - 1 if in_place else 0)).float()
@@ -66,7 +73,7 @@ def compare(
 
 
 def main() -> None:
-    scratch, sizes = Path(sys.argv[1]), [int(size) for size in sys.argv[2:]]
+    scratch, device, sizes = Path(sys.argv[1]), sys.argv[2], [int(size) for size in sys.argv[3:]]
     with harness.connect(scratch) as group:
 
         def into_input(x: Any) -> Any:
@@ -79,10 +86,11 @@ def main() -> None:
             ("NumPy, in place", True, True, into_input, gloo_array),
             ("NumPy, new", True, False, group.allreduce, lambda x: gloo_array(x.copy())),
         ]
+        cases = cases if device == "cpu" else cases[:2]
         rows = []
         for size in sizes:
             for case, numpy, in_place, ours, gloo in cases:
-                figures = compare(group, size, ours, gloo, numpy=numpy, in_place=in_place)
+                figures = compare(group, device, size, ours, gloo, numpy=numpy, in_place=in_place)
                 rows.append(results.Row(case, size, *figures))
         if group.rank == 0:
             results.save(rows, scratch)

@@ -1,4 +1,4 @@
-"""One peer of the round benchmark: diloco_round.py SCRATCH COMPRESSION RIVAL, under `atoll launch`.
+"""One peer of the round benchmark: diloco_round.py SCRATCH DEVICE COMPRESSION RIVAL.
 
 Each launch takes one rival, because four peers with three models each outgrow 24 GB.
 """
@@ -38,7 +38,7 @@ def local_steps(model: nn.Module, seed: int) -> Callable[[], None]:
 
     def perturb() -> None:
         # Repeating the noise saves time, and a prime length keeps it out of step with any bucket.
-        noise = torch.randn(250_007, generator=generator)
+        noise = torch.randn(250_007, generator=generator).to(next(model.parameters()).device)
         for parameter in model.parameters():
             for part in torch.split(parameter.view(-1), len(noise)):
                 part.add_(noise[: len(part)], alpha=1e-3)
@@ -52,15 +52,15 @@ def check(ours: nn.Module, theirs: nn.Module, tolerance: float) -> None:
         error = (torch.dist(a, b) / b.norm()).item()
         if not error <= tolerance:
             sys.exit(f"Atoll and PyTorch differ by {error:.2%} in tensor {index}")
-        checksum = zlib.crc32(a.detach().numpy().data, checksum)
+        checksum = zlib.crc32(a.detach().cpu().numpy().data, checksum)
     if harness.largest(checksum) != checksum:
         sys.exit("Atoll's peers hold different bits")
 
 
 def main() -> None:
-    scratch, compression, rival = Path(sys.argv[1]), sys.argv[2], sys.argv[3]
+    scratch, (device, compression, rival) = Path(sys.argv[1]), sys.argv[2:]
     options: dict[str, Any] = {} if compression == "default" else {"compression": compression}
-    ours, theirs = gpt2(), gpt2()
+    ours, theirs = gpt2().to(device), gpt2().to(device)
     # No parameter has a gradient, so this optimizer's own step does nothing. Making the first
     # optimizer also loads much of PyTorch, which must not count as anyone's memory.
     inner = torch.optim.SGD(ours.parameters(), lr=0.0)

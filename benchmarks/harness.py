@@ -61,13 +61,20 @@ def reset_peak() -> int:
     return peak_resident_bytes()
 
 
+def wait_for_gpu() -> None:
+    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        torch.cuda.synchronize()
+
+
 def take_turn(group: atoll.Group, contender: Contender, calls: int) -> float:
     """Seconds for one call, on the slowest peer."""
     contender.prepare()
+    wait_for_gpu()
     group.barrier()
     start = time.perf_counter()
     for _ in range(calls):
         contender.call()
+    wait_for_gpu()
     seconds = largest((time.perf_counter() - start) / calls)
     contender.check()
     return seconds

@@ -63,7 +63,7 @@ def diloco_round() -> None:
             notes.append(f"Skipped {peers} peers, which need {needed / 1e9:.0f} GB of free memory.")
             continue
         for compression, rival in itertools.product(ROUND_TARGETS, ("recipe", "tuned")):
-            [row] = measure(peers, "diloco_round.py", compression, rival)
+            [row] = measure(peers, "diloco_round.py", "cpu", compression, rival)
             assert row.atoll.extra_bytes is not None
             fits = row.atoll.extra_bytes <= ROUND_MEMORY_TARGET * row.payload_bytes
             cells = [str(peers), compression, rival, *row.timing(ROUND_TARGETS[compression])]
@@ -92,7 +92,7 @@ def allreduce() -> None:
     table = []
     has_cpp = (HERE.parent / CPP_ALLREDUCE).exists()
     for peers in PEER_COUNTS:
-        rows = measure(peers, "allreduce.py", *ALLREDUCE_TARGETS)
+        rows = measure(peers, "allreduce.py", "cpu", *ALLREDUCE_TARGETS)
         if has_cpp:
             rows += cpp_allreduce(peers, rows)
         for row in sorted(rows, key=lambda row: row.payload_bytes):

@@ -11,7 +11,7 @@ def make_model(seed=0):
 
 def loss_at(model, slot, step):
     generator = torch.Generator().manual_seed(1000 * slot + step)
-    x = torch.randn(16, 8, generator=generator).to(next(model.parameters()))
+    x = torch.randn(16, 8, generator=generator).to(next(model.parameters()).device)
     return (model(x).squeeze(-1) - x.sum(1)).square().mean()
 
 

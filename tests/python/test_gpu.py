@@ -69,7 +69,7 @@ def test_every_collective_dtype_and_layout_agrees_with_the_cpu(peers, engine, si
             info = torch.finfo(dtype)
             extremes = torch.tensor([info.max, info.tiny * info.eps], dtype=dtype)
             same(group.allreduce(extremes.cuda(), op="mean"), extremes)
-        with_nan = torch.tensor([torch.nan if group.rank == 0 else 1, 2])
+        with_nan = torch.tensor([torch.nan if group.rank == 0 else 1.0, 2])
         same(group.allreduce(with_nan.cuda(), op="max"), torch.tensor([torch.nan, 2]))
 
         ragged = torch.randn(50_000 * group.rank, 2)
@@ -154,10 +154,11 @@ def test_cpu_gpu_and_offloading_peers_end_with_the_same_bits(peers, compression)
         torch.manual_seed(group.slot)
         model = nn.Sequential(nn.BatchNorm1d(8), nn.Linear(8, 700), nn.Linear(700, 700))
         model.extend([nn.Linear(700, 8).requires_grad_(False), make_model(group.slot)])
-        model.extra = nn.ParameterList(
-            torch.randn(999, dtype=dtype) for dtype in (torch.float16, torch.bfloat16)
-        ).requires_grad_()
-        model.extra.forward = lambda x: x + sum(p.float().mean() for p in model.extra)
+        model.half_precision = nn.Parameter(torch.randn(999, dtype=torch.float16))
+        model.brain_float = nn.Parameter(torch.randn(999, dtype=torch.bfloat16))
+        model.register_forward_hook(
+            lambda own, _, y: y + own.half_precision[0] + own.brain_float[-1]
+        )
         options = [{}, {"offload": False}, {"offload": True}][group.slot]
         model.to("cuda" if options else "cpu")
         optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
