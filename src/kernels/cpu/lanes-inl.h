@@ -113,8 +113,9 @@ HWY_INLINE bool can_stream(D tag, const std::byte* to) {
 template <class D>
 HWY_INLINE void stream(D tag, std::byte* to, const std::byte* from, std::size_t bytes) {
   using T = hn::TFromD<D>;
+  const std::size_t count = bytes / sizeof(T);
 #pragma GCC unroll 4
-  for (std::size_t i = 0; i < bytes / sizeof(T); i += hn::Lanes(tag)) {
+  for (std::size_t i = 0; i < count; i += hn::Lanes(tag)) {
     hn::Stream(load(tag, from, i), tag, reinterpret_cast<T*>(to) + i);
   }
 }
