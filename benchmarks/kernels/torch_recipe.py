@@ -15,9 +15,9 @@ def sizes() -> list[int]:
 
 
 def median_ms(work: Callable[[], object]) -> float:
-    times = []
+    times: list[float] = []
     for _ in range(9):
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
         start.record()
         work()
         end.record()
@@ -32,7 +32,7 @@ def time_recipe(codec: str, fused: bool) -> float:
     parameters = [torch.randn(size, device="cuda") for size in sizes()]
     shared = torch.randn(sum(sizes()), device="cuda")
     shared.grad = update = torch.empty_like(shared)
-    starts, updates = shared.split(sizes()), update.split(sizes())
+    starts, updates = torch.split(shared, sizes()), torch.split(update, sizes())
     blocks = update.view(-1, 128)
     outer = torch.optim.SGD([shared], lr=0.7, momentum=0.9, nesterov=True, fused=fused or None)
 

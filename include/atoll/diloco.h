@@ -71,7 +71,8 @@ struct DiLoCoOptions {
 /// then all apply one outer step on their mean update. A round commits on all its survivors or on
 /// none, and a lost peer costs the others no work.
 ///
-/// One thread calls it. After a call has thrown from within a round, the peer is out of the run.
+/// One thread trains. Any may call log(), stop() and the const functions but step_count(). After a
+/// call has thrown from within a round, the peer is out of the run.
 class DiLoCo {
  public:
   /// Waits for the other founders, or for the run's next round, and writes the run's model to the
@@ -120,7 +121,7 @@ class DiLoCo {
   bool is_leader() const;
   /// The run's optimizer steps at the last commit, and this peer's since.
   std::int64_t step_count() const;
-  const std::optional<Round>& last_round() const;
+  std::optional<Round> last_round() const;
   /// Names the bits of the shared model and the momentum.
   std::uint64_t fingerprint() const;
 

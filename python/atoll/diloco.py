@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from atoll import _core, _tree
 from atoll._arrays import framework_of
+from atoll.errors import Error
 from atoll.group import Group
 from atoll.run import Compression, Run
 
@@ -43,6 +44,8 @@ class DiLoCo(Run):
         if all(role != _core.Role.trained for _, role in self._roles):
             raise ValueError("params holds no floating-point array, so there is nothing to train")
         self._own: list[Any] = [None] * len(self._roles)
+        self._outdated: dict[str, Any] = {}
+        self._starting = True
         super().__init__(
             sync_every=sync_every,
             outer_lr=outer_lr,
@@ -57,6 +60,15 @@ class DiLoCo(Run):
 
     def step(self, params: Any) -> Any:
         """Takes the parameters after a local step, and gives those to go on from."""
+        if outdated := self._outdated:
+            self._outdated = {}
+            leaves = dict(_tree.flatten(params))
+            trained = [path for path, role in self._roles if role == _core.Role.trained]
+            if all(path in outdated and leaves.get(path) is outdated[path] for path in trained):
+                raise Error(
+                    "step() was given arrays that the shared model has replaced. Go on from "
+                    "run.params, and from what step() gives back"
+                )
         self.params = params
         self._core.step()
         return self.params
@@ -64,7 +76,7 @@ class DiLoCo(Run):
     @contextlib.contextmanager
     def shared(self) -> Iterator[None]:
         """Makes `params` the last committed model for a while. Its arrays are yours to keep."""
-        local, own = self.params, self._own
+        local, own, outdated = self.params, self._own, self._outdated
         self._own = [None] * len(own)
         try:
             with super().shared():
@@ -73,7 +85,7 @@ class DiLoCo(Run):
                 finally:
                     self._own = [None] * len(own)
         finally:
-            self.params, self._own = local, own
+            self.params, self._own, self._outdated = local, own, outdated
 
     def _names(self) -> list[tuple[str, _core.Role]]:
         return self._roles
@@ -94,7 +106,17 @@ class DiLoCo(Run):
         return located
 
     def _written(self) -> None:
-        leaves = zip(self._own, _tree.flatten(self.params), strict=True)
+        leaves = list(zip(self._own, _tree.flatten(self.params), strict=True))
+        # A loop that updates these in place and ignores their successors would never sync.
+        self._outdated = {
+            path: leaf
+            for own, (path, leaf) in leaves
+            if leaf is not own and getattr(leaf, "ndim", 0) > 0
+        }
+        if self._starting:
+            self._starting = False
+            if all(bool((own == leaf).all()) for own, (_, leaf) in leaves):
+                self._outdated = {}
         presented = (framework_of(leaf).present(own, leaf) for own, (_, leaf) in leaves)
         self.params = _tree.rebuild(self.params, presented)
 

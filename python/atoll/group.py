@@ -1,6 +1,7 @@
 """Groups and their collectives."""
 
 import atexit
+import operator
 import os
 import threading
 from collections.abc import Callable
@@ -58,11 +59,11 @@ class Group:
 
     def allreduce(self, x: T, op: Op = "sum", *, out: T | None = None) -> T:
         """Combines every peer's `x`. `out=x` works in place."""
-        return self._elementwise(self._core.allreduce, x, out, op)
+        return self._elementwise(self._core.allreduce, x, out, str(op))
 
     def broadcast(self, x: T, root: int = 0, *, out: T | None = None) -> T:
         """Gives the `x` of rank `root`. The others pass an array of the same shape and dtype."""
-        return self._elementwise(self._core.broadcast, x, out, root)
+        return self._elementwise(self._core.broadcast, x, out, operator.index(root))
 
     def allgather(self, x: Any) -> Any:
         """Joins every peer's `x` on axis 0, whose length may differ. Numbers give a vector."""

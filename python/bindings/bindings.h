@@ -1,7 +1,9 @@
 #pragma once
 
+#include <cxxabi.h>
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <unistd.h>
 
 #include <cstdint>
 
@@ -16,6 +18,33 @@ namespace nb = nanobind;
 using Array = nb::ndarray<nb::ro>;
 /// A cudaStream_t, or 0.
 using Stream = std::uintptr_t;
+
+/// Python before 3.14 ends a daemon thread that asks for the GIL during exit, by unwinding it,
+/// which would abort the process from within a binding. Such a thread sleeps through the exit
+/// instead.
+template <class Take>
+auto take_gil(Take take) noexcept {
+  try {
+    return take();
+  } catch (const abi::__forced_unwind&) {
+    while (true) ::pause();
+  }
+}
+
+/// Lets go of the GIL for as long as it lives.
+class WithoutGil {
+ public:
+  WithoutGil() = default;
+  ~WithoutGil() {
+    take_gil([this] { PyEval_RestoreThread(state_); });
+  }
+  WithoutGil(const WithoutGil&) = delete;
+  WithoutGil& operator=(const WithoutGil&) = delete;
+
+ private:
+  PyThreadState* state_ = PyEval_SaveThread();
+};
+using Unlocked = nb::call_guard<WithoutGil>;
 
 /// Throws for a dtype, device or layout that the core does not take.
 TensorView view_of(const Array& array, Stream stream);

@@ -14,7 +14,6 @@ namespace libatoll::python {
 namespace {
 
 using namespace nb::literals;
-using Unlocked = nb::call_guard<nb::gil_scoped_release>;
 using Callback = std::function<void()>;
 
 // Python sees the run from the first on_round on, which comes while DiLoCo is still being made. The
@@ -50,7 +49,7 @@ class Run {
       on_round();
     };
 
-    const nb::gil_scoped_release unlocked;
+    const WithoutGil unlocked;
     try {
       owned_ = std::make_unique<DiLoCo>(group_, std::move(model), options_);
     } catch (...) {

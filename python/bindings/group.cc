@@ -13,10 +13,9 @@ namespace libatoll::python {
 namespace {
 
 using namespace nb::literals;
-using Unlocked = nb::call_guard<nb::gil_scoped_release>;
 
 void check_signals() {
-  const nb::gil_scoped_acquire lock;
+  const auto lock = take_gil([] { return std::make_unique<nb::gil_scoped_acquire>(); });
   if (PyErr_CheckSignals() != 0) throw nb::python_error();
 }
 
@@ -78,7 +77,7 @@ void bind_group(nb::module_& module) {
              std::string_view op) {
             const TensorView in = view_of(x, stream);
             void* to = destination(in, out);
-            const nb::gil_scoped_release unlocked;
+            const WithoutGil unlocked;
             group.allreduce(in, to, parse_op(op));
           },
           "x"_a.noconvert(), "out"_a.noconvert().none(), "stream"_a, "op"_a)
@@ -88,7 +87,7 @@ void bind_group(nb::module_& module) {
              int root) {
             const TensorView in = view_of(x, stream);
             void* to = destination(in, out);
-            const nb::gil_scoped_release unlocked;
+            const WithoutGil unlocked;
             group.broadcast(in, to, root);
           },
           "x"_a.noconvert(), "out"_a.noconvert().none(), "stream"_a, "root"_a)
@@ -97,7 +96,7 @@ void bind_group(nb::module_& module) {
           [](Group& group, const Array& x, Stream stream, const nb::callable& allocate) {
             const TensorView in = view_of(x, stream);
             Array result;
-            const nb::gil_scoped_release unlocked;
+            const WithoutGil unlocked;
             group.allgather(in, [&](const Shape& shape) {
               const nb::gil_scoped_acquire lock;
               result = nb::cast<Array>(allocate(shape), false);

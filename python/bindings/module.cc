@@ -8,7 +8,7 @@ namespace libatoll::python {
 namespace {
 
 void raise(const char* type, const Error& error, const std::vector<std::string>* peers = nullptr) {
-  const std::string_view text = error.what();
+  const std::string text = error.what();
   const auto message = nb::steal(PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "replace"));
   const nb::object kind = nb::module_::import_("atoll.errors").attr(type);
   const nb::object instance = peers != nullptr ? kind(message, *peers) : kind(message);

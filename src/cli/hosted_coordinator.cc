@@ -47,9 +47,13 @@ HostedCoordinator::HostedCoordinator(coordinator::ServerOptions options)
     failed_ = true;
     stopping_ = env_.after(kTimeToFail, [] { ::kill(::getpid(), SIGTERM); });
   };
+  const bool launched = options.settings.launched;
+  const std::string folder = options.folder;
   server_ = std::make_unique<coordinator::Server>(env_, std::move(options));
   for (const coordinator::Progress& run : server_->ledger().runs) {
-    if (run.round == 0) continue;
+    if (!run.begun()) continue;
+    if (launched)
+      throw Error(folder + " holds an earlier run, whose model no new peer has; use a new folder");
     log::info("this folder holds a run that {} round {}",
               run.finished ? "finished with" : "reached", run.round);
   }

@@ -95,6 +95,12 @@ class Peers {
 
   void on_signal(int number) {
     if (number == SIGCHLD) return reap();
+    if (number == SIGTSTP) {
+      // Peers that went on would lose their coordinator.
+      signal_all(SIGSTOP);
+      ::raise(SIGSTOP);
+      return signal_all(SIGCONT);
+    }
     if (stopped_by_ != 0) {
       if (number == SIGINT) signal_all(SIGKILL);
       return;
@@ -155,17 +161,18 @@ std::vector<std::string> resolve(std::vector<std::string> command) {
 int launch(const LaunchOptions& options) {
   log::configure(log::Level::warning);
   const std::vector<std::string> command = resolve(options.command);
-  const Signals signals({SIGCHLD, SIGINT, SIGTERM, SIGHUP, SIGPIPE});
+  const Signals signals({SIGCHLD, SIGINT, SIGTERM, SIGHUP, SIGPIPE, SIGTSTP});
   std::optional<TemporaryFolder> temporary;
   const std::string folder = options.out.empty() ? temporary.emplace().path() : options.out;
 
   std::vector<std::string> names;
   names.reserve(options.peers);
   for (int slot = 0; slot < options.peers; ++slot) names.push_back(fmt::format("peer-{}", slot));
-  HostedCoordinator coordinator({.folder = fs::absolute(folder),
-                                 .listen = {"127.0.0.1"},
-                                 .settings = {.peers = options.peers, .silence = options.silence},
-                                 .names = names});
+  HostedCoordinator coordinator(
+      {.folder = fs::absolute(folder),
+       .listen = {"127.0.0.1"},
+       .settings = {.peers = options.peers, .silence = options.silence, .launched = true},
+       .names = names});
 
   std::map<std::string, std::string> environment{{"ATOLL_INVITE", coordinator.invite_path()},
                                                  {"ATOLL_ONE_JOB", "1"}};

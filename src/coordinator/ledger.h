@@ -15,6 +15,8 @@ struct Progress {
   std::int64_t step = 0;
   std::int64_t cursor = 0;
   bool finished = false;
+
+  bool begun() const { return round > 0 || finished; }
 };
 
 /// What the coordinator stores before it announces it, and starts from after a restart.
@@ -29,6 +31,7 @@ struct Settings {
   int peers = 1;  ///< How many must connect before the first view.
   int slots = 0;  ///< How many there are, or 0 for as many as peers come.
   double silence = 10;
+  bool launched = false;  ///< The coordinator is told when a peer's process ends.
 };
 
 /// What an event makes the coordinator do, in this order.

@@ -16,7 +16,7 @@ void LinkReports::add(PeerId from, const Broken& broken) {
   roster_.send(broken.peer, Probe{probes_});
 }
 
-void LinkReports::advance() {
+void LinkReports::advance(const std::function<bool(PeerId)>& holds_model) {
   while (true) {
     std::erase_if(reports_, [this](const auto& report) {
       return !roster_.has(report.first.first) || !roster_.has(report.first.second);
@@ -30,10 +30,10 @@ void LinkReports::advance() {
       ++counts[ends.second];
     }
     // On a tie, the peer that the run will miss least: one outside the view, then the newest.
-    const PeerId worst =
-        std::ranges::max_element(counts, {}, [this](const auto& count) {
-          return std::tuple{count.second, !roster_.at(count.first).in_view, count.first};
-        })->first;
+    const PeerId worst = std::ranges::max_element(counts, {}, [&](const auto& count) {
+                           return std::tuple{!holds_model(count.first), count.second,
+                                             !roster_.at(count.first).in_view, count.first};
+                         })->first;
     const auto& [ends, link] = *std::ranges::find_if(reports_, [&](const auto& report) {
       return report.first.first == worst || report.first.second == worst;
     });

@@ -1,6 +1,7 @@
 #pragma once
 
-#include <vector>
+#include <functional>
+#include <map>
 
 #include "coordinator/roster.h"
 
@@ -8,14 +9,15 @@ namespace libatoll::coordinator {
 
 /// Decides what a broken data link means. Most often one end has died, and its own connection is
 /// about to say so. Only if both ends answer a probe is the link itself at fault, and then the peer
-/// with the most broken links is removed.
+/// with the most broken links is removed; but a newcomer always goes before one that has trained.
 class LinkReports {
  public:
   explicit LinkReports(Roster& roster) : roster_(roster) {}
 
   void add(PeerId from, const Broken& broken);
   void answer(PeerId from, const Probe& probe) { answered_[from] = probe.number; }
-  void advance();
+  /// `holds_model` says who would take something with them.
+  void advance(const std::function<bool(PeerId)>& holds_model);
 
   /// While this is false, an attempt might start over a link that is known not to work.
   bool settled() const { return reports_.empty(); }

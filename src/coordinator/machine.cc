@@ -96,7 +96,9 @@ void Machine::withdraw(PeerId id, const Withdraw& withdraw) {
 }
 
 Output Machine::settle() {
-  links_.advance();
+  links_.advance([this](PeerId id) {
+    return std::ranges::any_of(runs_, [id](const Run& run) { return run.has_member(id); });
+  });
   forget_departed();
   std::vector<Gathering> all;
   for (bool changed = true; changed;) {

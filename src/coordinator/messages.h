@@ -61,9 +61,9 @@ struct Report {
   bool full = false;  ///< It took all the steps of a round.
   std::int64_t steps = 0;
   std::int64_t cursor = 0;  ///< The next number that its loop would get.
-  std::int64_t total = 0;   ///< Where its loop ends, or 0 if it has not said.
   double weight = 1;
   bool leaving = false;
+  bool unsure = false;   ///< It leaves, and its cursor may be behind for steps that it skipped.
   bool stopped = false;  ///< It leaves on request, before its end.
   std::map<std::string, double> metrics;
   std::vector<std::uint32_t> changed_buffers;

@@ -111,7 +111,10 @@ void Roster::send_preview(PeerId id) {
 void Roster::form() {
   if (peers_.empty() || !view().empty()) return;
   const bool returning = std::ranges::any_of(peers_, [](auto& p) { return p.second.was_in_view; });
-  if (returning || std::ssize(peers_) + absent_ >= settings_.peers) {
+  // The others may be long gone from a run that has begun, and a peer must be told what became of
+  // it.
+  const bool begun = !settings_.launched && std::ranges::any_of(ledger_.runs, &Progress::begun);
+  if (returning || begun || std::ssize(peers_) + absent_ >= settings_.peers) {
     publish(select([](const Peer&) { return true; }));
   }
 }

@@ -46,7 +46,7 @@ bool Run::advance(const std::vector<PeerId>& entrants, bool may_begin) {
     return true;
   }
   if (entrants.empty()) return false;
-  if (!alive() && (finished() || progress().round > 0)) {
+  if (!alive() && progress().begun()) {
     for (const PeerId id : entrants) turn_away(id);
     return true;
   }
@@ -165,16 +165,17 @@ void Run::commit() {
   const auto survivors = round.survivors();
   const Record record = round.record();
 
-  // A peer at the end of its loop stays while others head for the same end, which one that skipped
-  // steps reaches later. They then end with the same bits.
-  std::set<std::int64_t> ends;
+  // A peer that skipped steps ends its loop a round before the others end theirs. So a leaver stays
+  // until they have gone past the point where it left, and those that end there hold the same bits.
+  std::optional<std::int64_t> slowest;
   for (const auto* one : survivors) {
-    if (!one->report.leaving && one->report.total > 0) ends.insert(one->report.total);
+    if (one->report.leaving || !one->member) continue;
+    slowest = std::min(slowest.value_or(one->report.cursor), one->report.cursor);
   }
   bool reached_end = false;
   for (const auto* one : survivors) {
     const Report& report = one->report;
-    if (report.leaving && !(report.cursor >= report.total && ends.contains(report.total))) {
+    if (report.leaving && !(slowest && (report.unsure || report.cursor >= *slowest))) {
       members_.erase(one->id);
       released_.insert(one->id);
       reached_end |= !report.stopped;
@@ -200,6 +201,7 @@ void Run::commit() {
   }
   progress() = {record.number, record.step, record.cursor, members_.empty() && reached_end};
   output_.store = true;
+  patience_ = Patience::unused;
   if (finished()) newest_at_finish_ = roster_.peers().rbegin()->first;
 
   roster_.refresh();

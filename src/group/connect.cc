@@ -1,12 +1,14 @@
 // Turns options and environment variables into a session on the real machine.
 
 #include <fmt/core.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cstdlib>
 #include <mutex>
 
 #include "atoll/group.h"
+#include "base/hash.h"
 #include "base/log.h"
 #include "engines/stream/local_port.h"
 #include "group/session.h"
@@ -64,6 +66,25 @@ void refuse_other_launchers() {
   }
 }
 
+// A spawned worker imports its parent's script, and inherits the variables that make that script a
+// peer. This one says that they are taken, and by which process.
+constexpr const char* kClaim = "ATOLL_CONNECTED";
+
+std::string claim_on(const std::string& invite, const std::string& name) {
+  const std::string both = invite + '\n' + name;
+  return fmt::format("{:x}:", hash(std::as_bytes(std::span{both})));
+}
+
+bool claimed_by_a_parent(const std::string& claim) {
+  const std::string held = setting({}, kClaim);
+  return held.starts_with(claim) && held != claim + std::to_string(::getpid());
+}
+
+std::shared_ptr<void> hold(const std::string& claim) {
+  ::setenv(kClaim, (claim + std::to_string(::getpid())).c_str(), 1);
+  return {nullptr, [](void*) { ::unsetenv(kClaim); }};
+}
+
 // NCCL neither authenticates nor encrypts, so only a launcher that has started all peers as one job
 // may make it the default.
 DeviceCollectives::Use use_of_nccl(const std::string& engine) {
@@ -102,6 +123,15 @@ std::shared_ptr<Session> open_session(const ConnectOptions& options) {
     }
     return Session::open(env, std::move(session), nullptr);
   }
+
+  const std::string claim = claim_on(invite, session.name);
+  if (options.invite.empty() && claimed_by_a_parent(claim)) {
+    log::warning(
+        "a parent of this process has joined the run with the same environment, so this "
+        "one runs alone. To make it a peer, give it an ATOLL_NAME of its own");
+    return Session::open(env, std::move(session), nullptr);
+  }
+  if (options.invite.empty()) session.claim = hold(claim);
 
   const std::string listen = setting(options.listen, "ATOLL_LISTEN");
   const std::string advertise = setting(options.advertise, "ATOLL_ADVERTISE");

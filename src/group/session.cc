@@ -91,6 +91,7 @@ void Session::close() {
   }
   env_->stop();
   devices_.reset();
+  options_.claim.reset();
   links_.clear();
   line_.reset();
   engine_.reset();

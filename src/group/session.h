@@ -35,6 +35,8 @@ struct SessionOptions {
   DeviceCollectives::Use nccl = DeviceCollectives::Use::never;
   /// 0 shares this host's cores among its peers.
   std::size_t threads = 0;
+  /// Let go when the session closes.
+  std::shared_ptr<void> claim;
   /// Says whether this is a forked copy of the process that opened the session.
   std::function<bool()> forked = [] { return false; };
 };

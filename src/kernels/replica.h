@@ -18,6 +18,8 @@ struct OuterStep {
   bool plain = true;
   float lr = 1;
   float momentum = 0;
+  /// Counts a step as safe only if the momentum that it leaves could also run out with no overflow.
+  bool look_ahead = false;
 };
 
 enum class Verdict : std::uint8_t {

@@ -20,7 +20,10 @@ constexpr void take_step(const OuterStep& step, float update, float& shared, flo
 constexpr bool step_is_safe(const OuterStep& step, float update, float shared, float momentum,
                             Magnitude limit) {
   take_step(step, update, shared, momentum);
-  return magnitude(shared) < limit && magnitude(momentum) < kInfinite;
+  const float mu = step.momentum;
+  const float rest = step.look_ahead ? step.lr * mu * mu / (1 - mu) * momentum : 0;
+  return larger(magnitude(shared), magnitude(shared - rest)) < limit &&
+         magnitude(momentum) < kInfinite;
 }
 
 /// Whether the step is safe for all values within these peaks. It takes the step with every sign
@@ -28,7 +31,7 @@ constexpr bool step_is_safe(const OuterStep& step, float update, float shared, f
 constexpr bool step_is_surely_safe(const OuterStep& step, Magnitude update, Magnitude shared,
                                    Magnitude momentum, Magnitude limit) {
   const OuterStep worst{step.plain, from_bits(magnitude(step.lr)),
-                        from_bits(magnitude(step.momentum))};
+                        from_bits(magnitude(step.momentum)), step.look_ahead};
   return step_is_safe(worst, from_bits(update), -from_bits(shared), from_bits(momentum), limit);
 }
 

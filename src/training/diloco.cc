@@ -43,8 +43,8 @@ void DiLoCo::stop() { trainer_->stopped_ = true; }
 bool DiLoCo::finished() const { return trainer_->finished_; }
 void DiLoCo::log(const std::string& key, double value) { trainer_->log(key, value); }
 
-void DiLoCo::swap_in_shared() { trainer_->swap(true); }
-void DiLoCo::swap_out_shared() { trainer_->swap(false); }
+void DiLoCo::swap_in_shared() { trainer_->swap_shared(true); }
+void DiLoCo::swap_out_shared() { trainer_->swap_shared(false); }
 
 void DiLoCo::shared(const std::function<void()>& use) {
   swap_in_shared();
@@ -63,12 +63,17 @@ int DiLoCo::slots() const { return trainer_->session_.standing().slots; }
 
 std::string DiLoCo::id() const {
   const std::string& first = trainer_->session_.self().run_id;
-  return trainer_->index_ == 0 ? first : fmt::format("{}-{}", first, trainer_->index_);
+  return trainer_->index_ == 0 ? first : fmt::format("{}-{}", first, trainer_->index_.load());
 }
 
 bool DiLoCo::is_leader() const { return trainer_->leader_; }
 std::int64_t DiLoCo::step_count() const { return trainer_->record_.step + trainer_->steps_; }
-const std::optional<Round>& DiLoCo::last_round() const { return trainer_->last_round_; }
+
+std::optional<Round> DiLoCo::last_round() const {
+  const std::lock_guard lock(trainer_->mutex_);
+  return trainer_->last_round_;
+}
+
 std::uint64_t DiLoCo::fingerprint() const { return trainer_->fingerprint_; }
 
 }  // namespace libatoll

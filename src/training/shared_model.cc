@@ -148,6 +148,7 @@ std::uint64_t SharedModel::fingerprint() {
 void SharedModel::transfer_state(Wire& wire, const coordinator::Begin& begin) {
   const std::size_t donor = wire.rank_of(begin.donor);
   std::vector<std::size_t> fetchers;
+  fetchers.reserve(begin.fetchers.size());
   for (const coordinator::PeerId id : begin.fetchers) fetchers.push_back(wire.rank_of(id));
 
   if (wire.rank() == donor) {

@@ -12,6 +12,7 @@ namespace {
 using namespace coordinator;
 
 constexpr std::int64_t kWarmupSteps = 300;
+constexpr std::int64_t kMostIdlePasses = 1024;
 constexpr int kMostEmptyRounds = 3;
 constexpr std::size_t kMostMetrics = 10'000;
 constexpr std::size_t kLongestKey = 256;
@@ -24,7 +25,7 @@ DiLoCoOptions checked(DiLoCoOptions o) {
   require(o.sync_every >= 1, "sync_every must be at least 1", static_cast<double>(o.sync_every));
   require(o.outer_lr > 0 && std::isfinite(static_cast<float>(o.outer_lr)),
           "outer_lr must be positive and finite", o.outer_lr);
-  require(o.outer_momentum >= 0 && o.outer_momentum < 1,
+  require(o.outer_momentum >= 0 && static_cast<float>(o.outer_momentum) < 1,
           "outer_momentum must be at least 0 and below 1", o.outer_momentum);
   require(o.outer_warmup.value_or(0) >= 0, "outer_warmup must be at least 0",
           static_cast<double>(o.outer_warmup.value_or(0)));
@@ -74,6 +75,8 @@ void DiLoCo::Trainer::step() {
   if (state_ == State::left) throw Error("cannot train: this peer has left the run");
   require_own_turn("take a step");
   if (!looping_) ++cursor_;
+  idle_passes_ = 0;
+  stepped_ = true;
   if (++steps_ == options_.sync_every) round(false);
 }
 
@@ -94,14 +97,22 @@ void DiLoCo::Trainer::abandon() {
 
 std::optional<std::int64_t> DiLoCo::Trainer::next_step(std::int64_t total) {
   require(total >= 0, "the number of steps must be at least 0", static_cast<double>(total));
-  total_ = total;
+  has_loop_ = true;
   finished_ = state_ == State::too_late || cursor_ >= total;
   looping_ = !finished_ && !stopped_ && state_ == State::member;
+  // Gradient accumulation makes passes with no step too, but not so many.
+  if (looping_ ? ++idle_passes_ == kMostIdlePasses : idle_passes_ > 1 && !stepped_) {
+    log::warning(
+        "the loop has made {} passes with no step of the optimizer that Atoll was given, "
+        "so the peers are not syncing",
+        idle_passes_);
+  }
   if (!looping_) return std::nullopt;
   return cursor_++;
 }
 
 void DiLoCo::Trainer::log(const std::string& key, double value) {
+  const std::lock_guard lock(mutex_);
   if (key.size() > kLongestKey || (metrics_.size() == kMostMetrics && !metrics_.contains(key))) {
     throw std::invalid_argument(
         fmt::format("a round takes at most {} metrics, with names of at most {} bytes",
@@ -113,7 +124,7 @@ void DiLoCo::Trainer::log(const std::string& key, double value) {
   mean.value += value / count - mean.value / count;
 }
 
-void DiLoCo::Trainer::swap(bool in) {
+void DiLoCo::Trainer::swap_shared(bool in) {
   if (swapped_ == in)
     throw Error(in ? "shared() cannot be nested" : "the shared model is not swapped in");
   const Session::Turn turn(session_);
@@ -135,11 +146,12 @@ Report DiLoCo::Trainer::report(bool leaving) {
   report.full = steps_ == options_.sync_every;
   report.steps = steps_;
   report.cursor = cursor_;
-  report.total = total_;
   report.weight = options_.weight;
   report.leaving = leaving;
+  report.unsure = leaving && !has_loop_ && !std::exchange(left_once_, true);
   report.stopped = stopped_ && !finished_;
-  for (const auto& [key, mean] : metrics_) report.metrics[key] = mean.value;
+  const std::lock_guard lock(mutex_);
+  for (const auto& [key, mean] : std::exchange(metrics_, {})) report.metrics[key] = mean.value;
   return report;
 }
 
@@ -159,7 +171,8 @@ DiLoCo::Trainer::Result DiLoCo::Trainer::agree(Report report) {
     // Momentum sized for a whole round would carry a short one too far.
     const kernels::OuterStep step{.plain = !begin.full || begin.number <= warmup_,
                                   .lr = static_cast<float>(options_.outer_lr),
-                                  .momentum = static_cast<float>(options_.outer_momentum)};
+                                  .momentum = static_cast<float>(options_.outer_momentum),
+                                  .look_ahead = true};
     Wire wire(session_, begin);
     try {
       auto [outcome, reason] = model_->attempt(wire, begin, step);
@@ -211,7 +224,6 @@ void DiLoCo::Trainer::conclude(const Result& result, double seconds) {
   state_ = commit.released ? State::left : State::member;
   leader_ = commit.leader == session_.self().id;
   steps_ = 0;
-  metrics_.clear();
   model_->commit();
   fingerprint_ = model_->fingerprint();
   if (result.own_update_bad) model_->repair();
@@ -223,8 +235,11 @@ void DiLoCo::Trainer::conclude(const Result& result, double seconds) {
   if (!commit.counted) return;
 
   seconds += net::seconds(session_.env().now() - start);
-  last_round_ = Round{record_.number,  record_.step, record_.contributors, record_.rejected,
-                      record_.metrics, seconds,      result.bytes_sent};
+  {
+    const std::lock_guard lock(mutex_);
+    last_round_ = Round{record_.number,  record_.step, record_.contributors, record_.rejected,
+                        record_.metrics, seconds,      result.bytes_sent};
+  }
   empty_rounds_ = record_.contributors.empty() ? empty_rounds_ + 1 : 0;
   if (empty_rounds_ == 0) return;
   const std::string why = record_.rejected.empty()

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <mutex>
 
 #include "atoll/diloco.h"
 #include "group/session.h"
@@ -19,7 +20,7 @@ class DiLoCo::Trainer {
   void abandon();
   std::optional<std::int64_t> next_step(std::int64_t total);
   void log(const std::string& key, double value);
-  void swap(bool in);
+  void swap_shared(bool in);
 
  private:
   friend class DiLoCo;
@@ -48,20 +49,25 @@ class DiLoCo::Trainer {
   std::int64_t warmup_;
   std::optional<training::SharedModel> model_;  // Freed on leaving.
 
-  int index_ = -1;  // Of the run, among the coordinator's.
-  bool leader_ = false;
-  std::uint64_t fingerprint_ = 0;
   coordinator::Record record_;
-  std::optional<Round> last_round_;
   int empty_rounds_ = 0;
-
   std::int64_t steps_ = 0;  // Since the last commit.
-  std::map<std::string, Mean> metrics_;
   std::int64_t cursor_ = 0;
-  std::int64_t total_ = 0;
+  std::int64_t idle_passes_ = 0;  // Of the loop, since the last step.
+  bool stepped_ = false;
+  bool has_loop_ = false;
   bool looping_ = false;
+  bool left_once_ = false;
+
+  // Other threads may watch the run, and log to it.
+  std::atomic<int> index_ = -1;  // Of the run, among the coordinator's.
+  std::atomic<bool> leader_ = false;
+  std::atomic<std::uint64_t> fingerprint_ = 0;
   std::atomic<bool> stopped_ = false;
-  bool finished_ = false;
+  std::atomic<bool> finished_ = false;
+  std::mutex mutex_;  // Guards the next two.
+  std::optional<Round> last_round_;
+  std::map<std::string, Mean> metrics_;
 
   enum class State { joining, member, too_late, left } state_ = State::joining;
   bool swapped_ = false;

@@ -93,6 +93,17 @@ TEST_F(FoundedRun, ThePeerWithTheMostBrokenLinksGoesOnceAllEndsHaveAnswered) {
   EXPECT_EQ(machine.on_message(1, probe).disconnect, std::vector<PeerId>{1});
 }
 
+TEST_F(FoundedRun, NewcomersThatCannotReachAHolderGoInItsPlace) {
+  Probe probe;
+  for (const PeerId id : {4, 5}) {
+    machine.on_message(id, Hello{});
+    probe = all<Probe>(machine.on_message(id, Broken{1, "no answer"})).at(0).second;
+  }
+  machine.on_message(4, probe);
+  machine.on_message(5, probe);
+  EXPECT_EQ(machine.on_message(1, probe).disconnect, (std::vector<PeerId>{5, 4}));
+}
+
 TEST_F(FoundedRun, ALinkThatBrokeBecauseOneEndDiedCostsNobodyElse) {
   const Probe probe = all<Probe>(machine.on_message(3, Broken{1, "closed"})).at(0).second;
   EXPECT_TRUE(machine.on_message(3, probe).disconnect.empty());

@@ -91,12 +91,15 @@ class Coordinator:
     def log(self):
         return self._log.read_text()
 
-    def start(self, function, **options):
-        """Starts a peer that runs `function(group)`."""
+    def start(self, function, may_raise=(), **options):
+        """Starts a peer that runs `function(group)`. An error that it may raise is its result."""
 
         def main():
-            with atoll.connect(self.invite, **options) as group:
-                return function(group)
+            try:
+                with atoll.connect(self.invite, **options) as group:
+                    return function(group)
+            except may_raise as error:
+                return str(error)
 
         self._peers.append(Process(main))
         return self._peers[-1]

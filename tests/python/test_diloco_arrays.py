@@ -1,6 +1,8 @@
 """The round's arithmetic and corners, on NumPy arrays whose updates the tests choose."""
 
 import collections
+import sys
+import threading
 
 import numpy as np
 import pytest
@@ -226,3 +228,54 @@ def test_parameters_that_change_form_are_an_error():
         return "raised"
 
     assert Process(main).result() == "raised"
+
+
+def test_an_update_whose_momentum_would_overflow_later_is_rejected_now(peers):
+    """Scenario R2."""
+
+    def peer(group):
+        rejected = []
+        with atoll.DiLoCo(np.zeros(1, "f2"), sync_every=1, **EXACT) as run:
+            for step in run.steps(20):
+                run.step(run.params + (30_000 if (group.rank, step) == (1, 0) else 0))
+                rejected += run.last_round.rejected
+        return rejected, float(run.params[0])
+
+    assert peers(2, peer) == [(["peer-1"], 0)] * 2
+
+
+def test_a_loop_that_ignores_the_shared_model_is_an_error(peers):
+    def peer(group):
+        own = np.full(2, float(group.rank))
+        with (
+            pytest.raises(atoll.Error, match="has replaced"),
+            atoll.DiLoCo(own, sync_every=2) as run,
+        ):
+            for _ in run.steps(9):
+                own += 1
+                run.step(own)
+        return own[0] - group.rank
+
+    assert peers(2, peer) == [3, 1]
+
+
+def test_other_threads_may_log_and_watch():
+    def main():
+        with atoll.DiLoCo(np.zeros(1), sync_every=1) as run:
+            seen = set()
+
+            def watch():
+                while not run.finished:
+                    run.log(**{f"key {len(seen) % 50}": 1})
+                    if last := run.last_round:
+                        seen.update(last.contributors, last.metrics.values())
+
+            watcher = threading.Thread(target=watch)
+            watcher.start()
+            sys.setswitchinterval(1e-5)
+            for _ in run.steps(3000):
+                run.step(run.params + 1)
+            watcher.join()
+        return seen
+
+    assert Process(main).result() == {"peer-0", 1}

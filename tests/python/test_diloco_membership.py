@@ -193,18 +193,41 @@ def test_on_round_may_call_collectives(peers):
 
 def test_a_peer_that_cannot_be_reached_is_removed_and_told_why(serve):
     def peer(group):
-        try:
-            return count_up(4)[1][-1].contributors
-        except atoll.Error as error:
-            return str(error)
+        return count_up(4)[1][-1].contributors
 
     coordinator = serve("--peers", 3)
+    options = {"shared_memory": False, "may_raise": atoll.Error}
     # Nothing listens on port 1, so the two that come later cannot call the first.
-    (hidden,) = coordinator.start_in_order([peer], shared_memory=False, advertise="127.0.0.1:1")
-    others = coordinator.start_in_order([peer, peer], shared_memory=False)
+    (hidden,) = coordinator.start_in_order([peer], advertise="127.0.0.1:1", **options)
+    others = coordinator.start_in_order([peer, peer], **options)
     results = [one.result() for one in (hidden, *others)]
     removed = [result for result in results if isinstance(result, str)]
     assert 1 <= len(removed) < 3
     assert all(
         "the link between peer-0 and" in text and "ATOLL_ADVERTISE" in text for text in removed
     )
+
+
+@pytest.mark.parametrize("loop", ["plain", "steps", "stop", "break"])
+def test_peers_that_end_together_agree_although_one_skipped_steps(peers, loop):
+    """Scenario M5. The skipping peer's loop ends in the round before the other's does."""
+
+    def peer(group):
+        with atoll.DiLoCo(np.zeros(1), sync_every=5, **MEAN) as run:
+            for step in range(23) if loop == "plain" else run.steps(23 if loop == "steps" else 99):
+                if group.slot == 0 or step >= 4:
+                    run.step(run.params + 1)
+                if step == 22 and loop == "stop":
+                    run.stop()
+                if step == 22 and loop == "break":
+                    break
+        return run.params[0]
+
+    assert peers(2, peer) == [15 + 4.5 + 3] * 2
+
+
+def test_a_lone_peer_is_told_what_became_of_a_run_that_needed_two(serve):
+    coordinator = serve("--peers", 2)
+    started = [coordinator.start(lambda group: len(count_up(4)[1])) for _ in range(2)]
+    assert [peer.result() for peer in started] == [2, 2]
+    assert coordinator.start(lambda group: len(count_up(4)[1])).result() == 0

@@ -378,3 +378,50 @@ def test_a_joiners_first_step_uses_the_runs_rate(serve, user_steps_it):
     assert min(rates) >= 6
     assert rates == {step: pytest.approx(0.01 / (1 + step)) for step in rates}
     assert founder.result()[1] == final
+
+
+def add_a_head(model, optimizer, scheduler):
+    model[2] = nn.Linear(300, 1)
+    optimizer.add_param_group({"params": model[2].parameters()})
+
+
+def step_by_the_epoch(model, optimizer, scheduler):
+    for step in range(10):
+        take_step(model, optimizer, 0, step)
+    scheduler.step()
+
+
+@pytest.mark.parametrize(
+    ("mistake", "words"),
+    [
+        (add_a_head, "a parameter that it did not have"),
+        (step_by_the_epoch, "less often than its optimizer"),
+        (lambda model, *_: model.load_state_dict(model.state_dict()), "before the `with` line"),
+    ],
+)
+def test_mistakes_that_would_spoil_the_run_in_silence_are_errors(mistake, words):
+    def main():
+        model = make_model()
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 3)
+        with pytest.raises(atoll.Error, match=words):
+            with atoll.torch.DiLoCo(model, optimizer, sync_every=1, scheduler=scheduler):
+                copy.deepcopy(model).load_state_dict(model.state_dict())
+                mistake(model, optimizer, scheduler)
+                take_step(model, optimizer, 0, 0)
+        model.load_state_dict(model.state_dict())
+        return "raised"
+
+    assert Process(main).result() == "raised"
+
+
+def test_a_loop_that_steps_another_optimizer_is_warned_of(capfd):
+    def main():
+        model = make_model()
+        given, other = (torch.optim.SGD(model.parameters(), lr=0.01) for _ in range(2))
+        with atoll.torch.DiLoCo(model, given) as run:
+            for step in run.steps(5):
+                take_step(model, other, 0, step)
+
+    Process(main).result()
+    assert "5 passes with no step of the optimizer" in capfd.readouterr().err

@@ -5,6 +5,7 @@ import re
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -161,3 +162,54 @@ def test_the_cpp_example_runs_alone_and_under_launch():
     example = ROOT / "build/dev/examples/fit_line"
     assert subprocess.check_output([example], text=True) == "y = 3.00x + 1.00 after 2000 steps\n"
     assert run("launch", "-n", 3, example).stdout == "[peer-0] y = 3.00x + 1.00 after 6000 steps\n"
+
+
+def test_a_spawned_worker_that_connects_does_not_take_its_parents_place(script):
+    """Scenario T7."""
+    path = script(
+        "import multiprocessing\n"
+        "group = atoll.connect()\n"
+        "def size(): return group.size\n"
+        "if __name__ == '__main__':\n"
+        "    with multiprocessing.get_context('spawn').Pool(1) as pool:\n"
+        "        print(pool.apply(size), group.allreduce(1))\n"
+    )
+    done = run("launch", "-n", 2, path)
+    assert (done.returncode, sorted(done.stdout.splitlines())) == (
+        0,
+        ["[peer-0] 1 2", "[peer-1] 1 2"],
+    )
+
+
+def test_a_daemon_thread_in_a_call_does_not_spoil_the_exit(script):
+    """Scenario T7."""
+    path = script(
+        "import contextlib, threading\n"
+        "group = atoll.connect()\n"
+        "def spin():\n"
+        "    while True:\n"
+        "        with contextlib.suppress(atoll.Error): group.barrier()\n"
+        "threading.Thread(target=spin, daemon=True).start()\n"
+        "time.sleep(0.2)\n"
+    )
+    assert run("launch", "-n", 2, path).returncode == 0
+
+
+def test_ctrl_z_pauses_the_whole_launch(script):
+    path = script("group = atoll.connect()\nprint()\ntime.sleep(1)\nprint(group.allreduce(1))")
+    command = [ATOLL, "launch", "-n", "2", "--silence", "1", path]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as launcher:
+        launcher.stdout.readline()
+        launcher.send_signal(signal.SIGTSTP)
+        os.waitpid(launcher.pid, os.WUNTRACED)
+        time.sleep(2)
+        launcher.send_signal(signal.SIGCONT)
+        assert "[peer-1] 2\n" in launcher.stdout.read()
+        assert launcher.wait(PATIENCE) == 0
+
+
+def test_launch_refuses_a_folder_that_holds_an_earlier_run(script, tmp_path):
+    path = script("with atoll.DiLoCo(1.0) as run: run.step(2.0)")
+    command = ["launch", "-n", 1, "--out", tmp_path / "run", path]
+    assert run(*command).returncode == 0
+    assert "holds an earlier run" in run(*command).stderr

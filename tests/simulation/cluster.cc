@@ -19,7 +19,7 @@ Cluster::Cluster(std::uint64_t seed, int founders, int latecomers)
   world.bytes_per_second = world.between(0, 1) == 0 ? 1e7 : 1e9;
   world.window = std::size_t{1} << world.between(12, 20);
 
-  coordinator::ServerOptions options{.folder = "run", .settings = {founders, 0, kSilence}};
+  coordinator::ServerOptions options{.folder = "run", .settings = {founders, 0, kSilence, true}};
   for (int slot = 0; slot < founders + latecomers; ++slot) options.names.push_back(name_of(slot));
   server_ = std::make_unique<coordinator::Server>(*coordinator_, options);
 }

@@ -25,6 +25,7 @@ class ModelState:
     count once."""
 
     def __init__(self, model: torch.nn.Module, optimizers: Sequence[torch.optim.Optimizer]) -> None:
+        self._optimizers = optimizers
         self._entries: list[_Entry] = []
         self._located: list[tuple[torch.Tensor, torch.Tensor]] = []
         seen: dict[object, _Entry] = {}
@@ -45,8 +46,9 @@ class ModelState:
         self._located = []
         exported = []
         streams: dict[int, int] = {}
-        for entry in self._entries:
-            tensor = entry.find()
+        found = [entry.find() for entry in self._entries]
+        self._refuse_new_parameters(found)
+        for entry, tensor in zip(self._entries, found, strict=True):
             if tensor.requires_grad and entry.role == Role.frozen:
                 raise Error(
                     f"{entry.name} was frozen when the run began and is trained now, so the peers "
@@ -65,6 +67,17 @@ class ModelState:
                 raise TypeError(f"{entry.name}: {error}") from None
             self._located.append((tensor, dense))
         return exported
+
+    def _refuse_new_parameters(self, found: list[torch.Tensor]) -> None:
+        known = set(map(id, found))
+        others = [
+            p for p in _parameters(self._optimizers) if id(p) not in known and p.requires_grad
+        ]
+        if others and not set(map(_identity, others)) <= set(map(_identity, found)):
+            raise Error(
+                "the optimizer has a parameter that it did not have when the run began, so the "
+                "peers would drift apart. Leave the run, change the model, and start another"
+            )
 
     def written(self) -> None:
         for tensor, dense in self._located:
@@ -96,9 +109,12 @@ def _walk(model: torch.nn.Module, optimizers: Sequence[torch.optim.Optimizer]) -
             if id(buffer) in saved:
                 yield _Entry(prefix + key, Role.buffer, partial(getattr, module, key))
 
-    groups = [group["params"] for optimizer in optimizers for group in optimizer.param_groups]
-    for index, parameter in enumerate(tensor for group in groups for tensor in group):
+    for index, parameter in enumerate(_parameters(optimizers)):
         yield _Entry(f"optimizer's parameter {index}", role(parameter), partial(_same, parameter))
+
+
+def _parameters(optimizers: Sequence[torch.optim.Optimizer]) -> list[torch.Tensor]:
+    return [p for one in optimizers for group in one.param_groups for p in group["params"]]
 
 
 def _same(tensor: torch.Tensor) -> torch.Tensor:

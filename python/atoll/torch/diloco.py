@@ -1,7 +1,7 @@
 """DiLoCo for a PyTorch training loop."""
 
-import warnings
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Literal, SupportsFloat, TypeVar
 
 import torch
@@ -10,8 +10,10 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from torch.utils.hooks import RemovableHandle
 
 from atoll._core import Role
+from atoll.errors import Error
 from atoll.group import Group
 from atoll.run import Compression, Run
+from atoll.torch._scheduler import SchedulerClock
 from atoll.torch._state import ModelState
 
 T = TypeVar("T")
@@ -72,12 +74,19 @@ class DiLoCo(Run):
 
     def __enter__(self) -> "DiLoCo":
         self._state = ModelState(self._model, self._optimizers)
-        self._started_empty = {one for one in self._optimizers if not one.state}
+        # Some optimizers make their state only when they are made themselves.
+        self._eager = {one for one in self._optimizers if _has_unused_state(one)}
         super().__enter__()
-        self._align_schedulers()
+        try:
+            self._clocks = [SchedulerClock(one, self._core.step_count) for one in self._schedulers]
+        except BaseException:
+            self._core.abandon()
+            raise
         for optimizer in self._optimizers:
             self._hooks.append(optimizer.register_step_pre_hook(self._before_step))
             self._hooks.append(optimizer.register_step_post_hook(self._after_step))
+        self._load_guard: RemovableHandle | None = _guard_against_loading(self._model)
+        self._hooks.append(self._load_guard)
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
@@ -104,7 +113,11 @@ class DiLoCo(Run):
 
     def _before_step(self, optimizer: Optimizer, *_: object) -> None:
         self._stepping.add(optimizer)
-        self._align_schedulers()
+        if self._load_guard is not None:
+            self._load_guard.remove()
+            self._load_guard = None
+        for clock in self._clocks:
+            clock.keep_up(self._core.step_count)
 
     def _after_step(self, optimizer: Optimizer, *_: object) -> None:
         # An optimizer that calls its base class's step() runs the hooks twice.
@@ -116,14 +129,6 @@ class DiLoCo(Run):
         if again or len(self._stepped) == len(self._optimizers):
             self._stepped = {optimizer} if again else set()
             self._core.step()
-
-    def _align_schedulers(self) -> None:
-        for scheduler in self._schedulers:
-            if (behind := self._core.step_count - scheduler.last_epoch) > 0:
-                with warnings.catch_warnings():
-                    warnings.filterwarnings("ignore", message=r"Detected call of `lr_scheduler")
-                    for _ in range(behind):
-                        scheduler.step()
 
     def _names(self) -> list[tuple[str, Role]]:
         return self._state.names()
@@ -138,13 +143,30 @@ class DiLoCo(Run):
     def _repair(self) -> None:
         for optimizer in self._optimizers:
             optimizer.zero_grad()
-            if optimizer in self._started_empty:
+            if optimizer not in self._eager:
                 optimizer.state.clear()
-            # Some optimizers make their state only when they are made themselves.
             for state in optimizer.state.values():
                 for value in state.values():
                     if isinstance(value, torch.Tensor):
                         value.zero_()
+
+
+def _has_unused_state(optimizer: Optimizer) -> bool:
+    return any(state.get("step", 1) == 0 for state in optimizer.state.values())
+
+
+def _guard_against_loading(model: torch.nn.Module) -> RemovableHandle:
+    # A copy of the model takes the hook with it, and may load what it likes.
+    hook = partial(_refuse_loading, id(model))
+    return model.register_load_state_dict_pre_hook(hook)  # type: ignore[no-any-return,no-untyped-call]
+
+
+def _refuse_loading(guarded: int, module: torch.nn.Module, *_: object) -> None:
+    if id(module) == guarded:
+        raise Error(
+            "weights loaded inside the run would count as an update, and the outer momentum would "
+            "carry them further. Load them before the `with` line"
+        )
 
 
 def _listed(name: str, value: T | Sequence[T], kind: type[T]) -> list[T]:

@@ -11,7 +11,8 @@ std::size_t footprint(const net::Frame& frame) { return frame.capacity() + sizeo
 
 }  // namespace
 
-std::shared_ptr<NetworkLink> NetworkLink::open(net::Env& env, std::shared_ptr<net::Channel> channel,
+std::shared_ptr<NetworkLink> NetworkLink::open(net::Env& env,
+                                               const std::shared_ptr<net::Channel>& channel,
                                                std::shared_ptr<net::FramePool> pool,
                                                std::function<void(const std::string&)> closed) {
   auto link = std::make_shared<NetworkLink>(env, channel, std::move(pool));

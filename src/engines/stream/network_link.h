@@ -13,7 +13,8 @@ namespace libatoll::engines {
 class NetworkLink final : public Link, public std::enable_shared_from_this<NetworkLink> {
  public:
   /// On the loop. Takes over the channel's handlers; `closed` runs when the channel's would.
-  static std::shared_ptr<NetworkLink> open(net::Env& env, std::shared_ptr<net::Channel> channel,
+  static std::shared_ptr<NetworkLink> open(net::Env& env,
+                                           const std::shared_ptr<net::Channel>& channel,
                                            std::shared_ptr<net::FramePool> pool,
                                            std::function<void(const std::string&)> closed);
   NetworkLink(net::Env& env, const std::shared_ptr<net::Channel>& channel,

@@ -100,7 +100,7 @@ void StreamEngine::dial(const Member& peer, std::size_t neighbors) {
                                  // which stream is the one.
                                  auto channel = open(std::move(dialed.stream), {});
                                  channel->send(net::Frame::of_text(""));
-                                 adopt(id, std::move(channel));
+                                 adopt(id, channel);
                                });
 }
 
@@ -137,10 +137,10 @@ void StreamEngine::identify_strangers() {
   });
 }
 
-void StreamEngine::adopt(PeerId peer, std::shared_ptr<net::Channel> channel) {
+void StreamEngine::adopt(PeerId peer, const std::shared_ptr<net::Channel>& channel) {
   channel->set_limits({net::kMaxPayload, silence_});
   neighbors_[peer] = {.channel = channel};
-  on_linked(peer, NetworkLink::open(env_, std::move(channel), pool_,
+  on_linked(peer, NetworkLink::open(env_, channel, pool_,
                                     std::bind_front(&StreamEngine::on_closed, this, peer)));
 }
 

@@ -54,7 +54,7 @@ class StreamEngine final : public Engine {
   std::shared_ptr<net::Channel> open(std::unique_ptr<net::Stream> stream,
                                      net::Channel::Handlers handlers);
   void identify_strangers();
-  void adopt(coordinator::PeerId peer, std::shared_ptr<net::Channel> channel);
+  void adopt(coordinator::PeerId peer, const std::shared_ptr<net::Channel>& channel);
   void on_linked(coordinator::PeerId peer, std::shared_ptr<Link> link);
   void on_closed(coordinator::PeerId peer, const std::string& reason);
   void check_drained();

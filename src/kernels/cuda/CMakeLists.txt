@@ -7,9 +7,6 @@ target_link_options(atoll_cuda PRIVATE LINKER:--exclude-libs,ALL LINKER:--no-und
 # Without fused multiply-adds, the GPU rounds as the CPU does.
 target_compile_options(atoll_cuda PRIVATE
   "$<$<COMPILE_LANGUAGE:CUDA>:--fmad=false;--expt-relaxed-constexpr>")
-if(ATOLL_DEVELOP)
-  target_compile_options(atoll_cuda PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--Werror=all-warnings>)
-endif()
 
 if(SKBUILD)
   install(TARGETS atoll_cuda LIBRARY DESTINATION atoll)

@@ -60,10 +60,6 @@ class Module {
   ~Module() = default;
 };
 
-/// The one symbol that the module exports. It returns null for another version of the core.
-using Entry = const Module*(const char* version);
-inline constexpr const char* kEntry = "atoll_gpu_module";
-
 /// Loads the module on first use, and never unloads it. Throws Error if that fails.
 const Module& load_module();
 

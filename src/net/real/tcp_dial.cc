@@ -1,5 +1,6 @@
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <list>
 
 #include "net/real/endpoint.h"
@@ -15,7 +16,8 @@ class Dial final : public Pending {
       : loop_(loop),
         context_(std::move(context)),
         fingerprint_(std::move(fingerprint)),
-        done_(std::move(done)) {
+        done_(std::move(done)),
+        only_loopback_(std::ranges::all_of(addresses, &Address::is_loopback)) {
     for (const Address& address : addresses) {
       const auto at = attempts_.insert(attempts_.end(), Attempt{.address = address});
       at->lookup = loop_.resolve(address.host, [this, at](const auto& hosts, const auto& error) {
@@ -68,7 +70,8 @@ class Dial final : public Pending {
       return drop(at, closed.what());
     }
     if (at->stream->fingerprint() != fingerprint_) {
-      wrong_identity_ = true;
+      // Among other addresses, loopback is only a guess that the other end is on this host.
+      wrong_identity_ |= only_loopback_ || !at->address.is_loopback();
       return drop(at, "it has another key");
     }
     at->stream->watch({});
@@ -96,6 +99,7 @@ class Dial final : public Pending {
   TlsContext context_;
   std::string fingerprint_;
   std::function<void(Dialed)> done_;
+  bool only_loopback_;
   std::list<Attempt> attempts_;
   std::unique_ptr<Pending> deadline_;
   std::vector<std::string> errors_;

@@ -1,0 +1,42 @@
+"""Keeps a learning-rate scheduler on the run's step."""
+
+import warnings
+
+from torch.optim.lr_scheduler import LRScheduler
+
+from atoll.errors import Error
+
+# A loop that steps its scheduler, but misses this many steps in a row, steps it by the epoch.
+_MOST_MISSED = 8
+
+
+class SchedulerClock:
+    """The loop may step the scheduler after each optimizer step, or leave that to this."""
+
+    def __init__(self, scheduler: LRScheduler, step: int) -> None:
+        self._scheduler = scheduler
+        # One that was in use before the run began goes on from where it stood.
+        self._start = scheduler.last_epoch if step == 0 else 0
+        self._advance(step)
+        self._seen = scheduler.last_epoch
+        self._missed = 0
+
+    def keep_up(self, step: int) -> None:
+        if self._scheduler.last_epoch > self._seen:
+            if self._missed >= _MOST_MISSED:
+                raise Error(
+                    f"the loop steps its {type(self._scheduler).__name__} less often than its "
+                    "optimizer, and scheduler= keeps it on the optimizer's step; leave it out"
+                )
+            self._missed = 0
+        self._missed += self._advance(step)
+        self._seen = self._scheduler.last_epoch
+
+    def _advance(self, step: int) -> int:
+        behind = max(self._start + step - self._scheduler.last_epoch, 0)
+        if behind > 0:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", message=r"Detected call of `lr_scheduler")
+                for _ in range(behind):
+                    self._scheduler.step()
+        return behind
