@@ -6,6 +6,8 @@
 #include <array>
 #include <cstring>
 
+#include "base/bytes.h"
+
 namespace libatoll {
 namespace {
 
@@ -35,8 +37,8 @@ bool send(Wire& wire, std::size_t to, const Call& call, std::span<const std::byt
                   call.root, call.route};
   std::memset(room, 0, offset);
   std::memcpy(room, &head, sizeof(head));
-  std::ranges::copy(std::as_bytes(std::span{call.shape}), room + sizeof(head));
-  std::ranges::copy(payload, room + offset);
+  copy_bytes(room + sizeof(head), std::as_bytes(std::span{call.shape}));
+  copy_bytes(room + offset, payload);
   wire.send(to, 0, offset + payload.size());
   return true;
 }
@@ -51,7 +53,7 @@ bool receive(Wire& wire, std::size_t from, Call& call, std::span<const std::byte
 
   call = {head.kind, head.dtype, head.op, head.root, Shape(head.dimensions), head.route};
   const auto shape = std::as_writable_bytes(std::span{call.shape});
-  std::ranges::copy(frame->bytes.subspan(sizeof(head), shape.size()), shape.begin());
+  copy_bytes(shape.data(), frame->bytes.subspan(sizeof(head), shape.size()));
   payload = frame->bytes.subspan(payload_offset(head.dimensions));
   return true;
 }

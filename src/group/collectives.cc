@@ -1,7 +1,6 @@
 #include "group/collectives.h"
 
-#include <algorithm>
-
+#include "base/bytes.h"
 #include "group/direct_reduce.h"
 #include "group/run_collective.h"
 #include "group/transfer.h"
@@ -64,7 +63,7 @@ void broadcast(Session& session, const TensorView& in, std::byte* out, int root)
           }
         } else if (one_hop) {
           wire.require(opening.payload(source).size() == data.size(), source);
-          std::ranges::copy(opening.payload(source), out);
+          copy_bytes(out, opening.payload(source));
         } else {
           incoming.push_back(Incoming::of(source, {out, data.size()}));
         }
@@ -92,7 +91,7 @@ void allgather(Session& session, const TensorView& in,
           if (!one_hop(data.size())) outgoing.push_back(Outgoing::of(rank, data));
           if (one_hop(part.size())) {
             wire.require(opening.payload(rank).size() == part.size(), rank);
-            std::ranges::copy(opening.payload(rank), part.begin());
+            copy_bytes(part.data(), opening.payload(rank));
           } else {
             incoming.push_back(Incoming::of(rank, part));
           }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "base/bytes.h"
 #include "kernels/reduce.h"
 
 namespace libatoll {
@@ -14,7 +15,7 @@ constexpr std::size_t kCacheBytes = 16 << 20;
 
 void copy_part(std::byte* to, std::span<const std::byte> from, std::size_t total) {
   if (total > kCacheBytes) return kernels::copy_past_cache(to, from.data(), from.size());
-  std::ranges::copy(from, to);
+  copy_bytes(to, from);
 }
 
 Outgoing Outgoing::of(std::size_t to, std::span<const std::byte> bytes) {

@@ -1,7 +1,8 @@
 #include "net/frame.h"
 
-#include <algorithm>
 #include <new>
+
+#include "base/bytes.h"
 
 namespace libatoll::net {
 namespace {
@@ -20,7 +21,7 @@ Frame::Frame(std::size_t capacity)
 Frame Frame::of_text(std::string_view text) {
   Frame frame(text.size());
   frame.header().kind = Kind::text;
-  std::ranges::copy(std::as_bytes(std::span{text}), frame.payload().begin());
+  copy_bytes(frame.payload().data(), std::as_bytes(std::span{text}));
   return frame;
 }
 

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "atoll/error.h"
+#include "base/bytes.h"
 #include "base/hash.h"
 #include "group/direct_reduce.h"
 #include "group/transfer.h"
@@ -143,10 +144,11 @@ void Buffers::copy_from(Wire& wire, std::span<const std::uint32_t> indices, std:
   }
   hand_out(wire, source, others, packed);
 
-  auto next = packed.begin();
+  std::size_t offset = 0;
   for (const std::uint32_t index : indices) {
     const auto to = part(result_, index);
-    next = std::ranges::copy_n(next, std::ssize(to), to.begin()).in;
+    copy_bytes(to.data(), std::span{packed}.subspan(offset, to.size()));
+    offset += to.size();
   }
 }
 

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cstring>
 
 #include "base/hash.h"
 #include "group/direct_reduce.h"
@@ -157,7 +158,8 @@ void SharedModel::transfer_state(Wire& wire, const coordinator::Begin& begin) {
     // The momentum is all zeros for a run's first rounds.
     const auto fill = [this](std::size_t offset, std::span<std::byte> chunk) {
       replica_->read_state(offset, chunk);
-      return std::ranges::any_of(chunk, [](std::byte byte) { return byte != std::byte{}; });
+      return chunk[0] != std::byte{} ||
+             std::memcmp(&chunk[0], &chunk[0] + 1, chunk.size() - 1) != 0;
     };
     std::vector<Outgoing> outgoing;
     outgoing.reserve(fetchers.size());
