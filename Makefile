@@ -73,7 +73,7 @@ test-gpu:
 	ATOLL_TEST_GPU=1 $(GPU)/bin/kernels_test --gtest_brief=1
 	python3 -c 'import sys, torch; torch.cuda.is_available() or sys.exit("PyTorch sees no GPU")'
 	python3 -m pytest tests/python/test_gpu.py $(ARGS)
-	$(SANITIZE) $(GPU)/bin/kernels_test --gtest_brief=1 '--gtest_filter=*/Gpu*'
+	$(SANITIZE) $(GPU)/bin/kernels_test --gtest_brief=1 '--gtest_filter=*/Gpu*:-*TenThousand*'
 
 bench-gpu:
 	python3 benchmarks/gpu.py

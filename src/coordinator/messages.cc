@@ -10,8 +10,8 @@ namespace libatoll::coordinator {
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Contact, addresses, fingerprint, host, local_socket, local_token)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Member, id, name, slot, contact)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Position, view, sequence)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Report, run, spec, fingerprint, usable, has_work, full, steps,
-                                   cursor, weight, leaving, unsure, stopped, metrics,
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Report, run, spec, fingerprint, usable, on_device, has_work,
+                                   full, steps, cursor, weight, leaving, unsure, stopped, metrics,
                                    changed_buffers)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Record, number, step, cursor, contributors, rejected, metrics)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Hello, version, secret, name, contact)
@@ -26,7 +26,7 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Welcome, id, name, slot, run_id, silence)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(View, epoch, members, slots)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Halt, from, cause, peer, name, detail)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Begin, ticket, epoch, participants, weights, donor, fetchers,
-                                   founding, number, full, changed_buffers, furthest)
+                                   founding, number, full, changed_buffers, on_device, furthest)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Commit, ticket, epoch, run, record, counted, leader, released)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Dismissal, ticket, failure, reason)
 

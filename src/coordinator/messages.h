@@ -56,7 +56,8 @@ struct Report {
   int run = -1;  ///< -1 asks to join a run, with `spec`.
   Spec spec;
   std::uint64_t fingerprint = 0;
-  bool usable = true;  ///< Its own model could found a run.
+  bool usable = true;      ///< Its own model could found a run.
+  bool on_device = false;  ///< It would exchange through NCCL.
   bool has_work = false;
   bool full = false;  ///< It took all the steps of a round.
   std::int64_t steps = 0;
@@ -99,7 +100,7 @@ struct Enter {
 
 enum class Outcome : std::uint8_t {
   ok,
-  retry,     ///< A peer was lost.
+  retry,     ///< A peer was lost; or, in a round, NCCL failed.
   failed,    ///< The voter's own code threw.
   rejected,  ///< The voter's update must be left out.
   unsafe,    ///< Applying the result would overflow.
@@ -184,7 +185,8 @@ struct Begin {
   std::int64_t number = 0;  ///< Of the round, if it commits.
   bool full = false;
   std::vector<std::uint32_t> changed_buffers;
-  PeerId furthest = 0;  ///< The contributor that took the most steps.
+  bool on_device = false;  ///< All participants would.
+  PeerId furthest = 0;     ///< The contributor that took the most steps.
 };
 
 struct Commit {

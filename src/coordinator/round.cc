@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <set>
+#include <utility>
 
 namespace libatoll::coordinator {
 
@@ -43,6 +44,7 @@ std::optional<Begin> Round::attempt(Epoch epoch) {
 
   Begin begin{.epoch = epoch, .donor = donor->id, .founding = founding_};
   begin.number = progress_.round + 1;
+  begin.on_device = true;
   std::set<std::uint32_t> buffers;
   std::int64_t most_steps = -1;
   for (Participant& one : participants_) {
@@ -60,6 +62,7 @@ std::optional<Begin> Round::attempt(Epoch epoch) {
     if (one.member && one.report.has_work && !rejected_.contains(one.name)) {
       one.weight = one.report.weight;
     }
+    begin.on_device &= one.report.on_device;
     begin.participants.push_back(one.id);
     begin.weights.push_back(one.weight);
     if (one.weight <= 0) continue;
@@ -80,6 +83,10 @@ void Round::vote(PeerId id, const Vote& vote) {
   if (voter == nullptr || vote.epoch != epoch_) return;
   if (vote.outcome == Outcome::ok) {
     voter->voted = true;
+    return;
+  }
+  if (vote.outcome == Outcome::retry) {
+    interrupted_ |= std::exchange(voter->report.on_device, false);
     return;
   }
   for (const Participant& one : participants_) {

@@ -10,7 +10,8 @@
 namespace libatoll::coordinator {
 
 /// One round of training from its first attempt to its commit: who gives the state to whom, whose
-/// update counts, and what is recorded. Each retry has a participant or a contributor less.
+/// update counts, and what is recorded. Each retry has a participant or a contributor less,
+/// or does without NCCL.
 class Round {
  public:
   struct Participant {

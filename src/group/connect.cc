@@ -87,8 +87,8 @@ std::shared_ptr<void> hold(const std::string& claim) {
 
 // NCCL neither authenticates nor encrypts, so only a launcher that has started all peers as one job
 // may make it the default.
-DeviceCollectives::Use use_of_nccl(const std::string& engine) {
-  using Use = DeviceCollectives::Use;
+DeviceLinks::Use use_of_nccl(const std::string& engine) {
+  using Use = DeviceLinks::Use;
   if (engine.empty()) return setting({}, "ATOLL_ONE_JOB") == "1" ? Use::if_possible : Use::never;
   if (engine == "stream") return Use::never;
   if (engine != "nccl") {
@@ -113,8 +113,7 @@ std::shared_ptr<Session> open_session(const ConnectOptions& options) {
       .threads = std::min<std::size_t>(
           std::strtoul(setting({}, "OMP_NUM_THREADS").c_str(), nullptr, 10), usable_cores()),
       .forked = [depth = net::fork_depth()] { return net::fork_depth() != depth; }};
-  if (session.nccl == DeviceCollectives::Use::always)
-    kernels::count_gpus();  // Throws if there are none.
+  if (session.nccl == DeviceLinks::Use::always) kernels::count_gpus();  // Throws if there are none.
   const std::string invite = setting(options.invite, "ATOLL_INVITE");
   if (invite.empty()) {
     refuse_other_launchers();

@@ -138,8 +138,9 @@ class DirectReduce {
 class ArrayReduction final : public Reduction {
  public:
   ArrayReduction(Wire& wire, DType dtype, Op op, const std::byte* in, std::byte* out,
-                 std::size_t count)
+                 std::size_t count, Pace& pace)
       : pool_(wire.pool()),
+        pace_(pace),
         dtype_(dtype),
         op_(op),
         in_(in),
@@ -157,21 +158,27 @@ class ArrayReduction final : public Reduction {
   void produce(std::size_t chunk, std::byte* to) override {
     std::memcpy(to, lend(chunk), bytes(chunk));
   }
-  const std::byte* lend(std::size_t chunk) override { return in_ + chunk * stride_; }
+  const std::byte* lend(std::size_t chunk) override {
+    pace_.need({in_ + chunk * stride_, bytes(chunk)});
+    return in_ + chunk * stride_;
+  }
   void combine(std::size_t chunk, std::span<const std::byte* const> contributions) override {
     kernels::reduce(dtype_, op_, contributions, out_ + chunk * stride_,
                     bytes(chunk) / size_of(dtype_), pool_);
+    pace_.wrote({result(chunk), bytes(chunk)});
   }
   const std::byte* result(std::size_t chunk) const override { return out_ + chunk * stride_; }
   // In place, the destination was read a moment ago and is in the cache.
   void receive(std::size_t chunk, std::span<const std::byte> result) override {
     copy_part(out_ + chunk * stride_, result, in_ == out_ ? 0 : total_);
+    pace_.wrote({out_ + chunk * stride_, result.size()});
   }
 
  private:
   static std::size_t ceil_div(std::size_t a, std::size_t b) { return (a + b - 1) / b; }
 
   ThreadPool& pool_;
+  Pace& pace_;
   DType dtype_;
   Op op_;
   const std::byte* in_;
@@ -188,8 +195,8 @@ void reduce_directly(Wire& wire, Reduction& reduction, const std::vector<bool>& 
 }
 
 void reduce_directly(Wire& wire, DType dtype, Op op, const std::byte* in, std::byte* out,
-                     std::size_t count, const std::vector<bool>& contributes) {
-  ArrayReduction reduction(wire, dtype, op, in, out, count);
+                     std::size_t count, const std::vector<bool>& contributes, Pace& pace) {
+  ArrayReduction reduction(wire, dtype, op, in, out, count, pace);
   reduce_directly(wire, reduction, contributes);
 }
 

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "atoll/tensor.h"
+#include "group/pace.h"
 #include "group/wire.h"
 
 namespace libatoll {
@@ -34,6 +35,7 @@ void reduce_directly(Wire& wire, Reduction& reduction, const std::vector<bool>& 
 
 /// The same for `count` values in host memory. `out` may be `in`.
 void reduce_directly(Wire& wire, DType dtype, Op op, const std::byte* in, std::byte* out,
-                     std::size_t count, const std::vector<bool>& contributes);
+                     std::size_t count, const std::vector<bool>& contributes,
+                     Pace& pace = Pace::none());
 
 }  // namespace libatoll

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "group/collectives.h"
+#include "group/device_collectives.h"
 #include "group/session.h"
 
 namespace libatoll {
@@ -11,12 +12,12 @@ namespace {
 using coordinator::Outcome;
 using coordinator::Purpose;
 
-// Tries `on_device(out)`, and else runs `collective(in, out)` on host memory. Either gets arrays
-// that are the same or apart.
+// Tries `on_device(out)`, and else runs `collective(in, out, pace)` on host memory. Either gets
+// arrays that are the same or apart.
 template <class OnDevice, class Collective>
 void write_result(Group& group, const TensorView& in, void* out, OnDevice on_device,
                   Collective collective) {
-  Staging& staging = group.session().staging[0];
+  Staging& staging = group.session().staging();
   const Session::Turn turn(group.session());
   auto* to = static_cast<std::byte*>(out);
   const auto* from = static_cast<const std::byte*>(in.data);
@@ -26,17 +27,20 @@ void write_result(Group& group, const TensorView& in, void* out, OnDevice on_dev
   // Inside an atomic block, a result that would overwrite its input waits for the commit.
   if (overlaps && (to != from || group.in_atomic())) {
     std::vector<std::byte> result(bytes);
-    collective(in.place.on_host() ? in : staging.download(in), result.data());
+    if (in.place.on_host()) {
+      collective(in, result.data(), Pace::none());
+    } else {
+      collective(staging.input(in), result.data(), staging);
+    }
     auto write = [result = std::move(result), to, place = in.place] {
       kernels::copy(place, to, result.data(), result.size());
     };
     group.on_commit(std::move(write));
   } else if (in.place.on_host()) {
-    collective(in, to);
+    collective(in, to, Pace::none());
   } else if (!on_device(to)) {
-    const TensorView host = staging.download(in);
-    collective(host, static_cast<std::byte*>(host.data));
-    staging.upload(in.place, to, bytes);
+    const TensorView host = staging.input(in);
+    collective(host, staging.output_in_place(to), staging);
   }
 }
 
@@ -69,32 +73,32 @@ std::string_view Group::engine() const { return session_->engine_name(); }
 
 void Group::allreduce(const TensorView& in, void* out, Op op) {
   write_result(
-      *this, in, out, [&](std::byte* to) { return session_->devices().allreduce(in, to, op); },
-      [&](const TensorView& from, std::byte* to) {
-        collectives::allreduce(*session_, from, to, op);
+      *this, in, out,
+      [&](std::byte* to) { return collectives::on_device::allreduce(*session_, in, to, op); },
+      [&](const TensorView& from, std::byte* to, Pace& pace) {
+        collectives::allreduce(*session_, from, to, op, pace);
       });
 }
 
 void Group::broadcast(const TensorView& in, void* out, int root) {
   write_result(
-      *this, in, out, [&](std::byte* to) { return session_->devices().broadcast(in, to, root); },
-      [&](const TensorView& from, std::byte* to) {
-        collectives::broadcast(*session_, from, to, root);
+      *this, in, out,
+      [&](std::byte* to) { return collectives::on_device::broadcast(*session_, in, to, root); },
+      [&](const TensorView& from, std::byte* to, Pace& pace) {
+        collectives::broadcast(*session_, from, to, root, pace);
       });
 }
 
 void Group::allgather(const TensorView& in, const std::function<void*(const Shape&)>& allocate) {
   const Session::Turn turn(*session_);
-  if (in.place.on_host()) return collectives::allgather(*session_, in, allocate);
-  if (session_->devices().allgather(in, allocate)) return;
+  if (in.place.on_host()) return collectives::allgather(*session_, in, allocate, Pace::none());
+  if (collectives::on_device::allgather(*session_, in, allocate)) return;
 
-  auto& [input, output] = session_->staging;
-  TensorView whole{nullptr, in.dtype, {}};
-  collectives::allgather(*session_, input.download(in), [&, &output = output](const Shape& shape) {
-    whole = {allocate(shape), in.dtype, shape};
-    return output.room(in.place, whole.bytes());
-  });
-  output.upload(in.place, static_cast<std::byte*>(whole.data), whole.bytes());
+  Staging& staging = session_->staging();
+  const auto allocate_both = [&](const Shape& shape) {
+    return staging.output(allocate(shape), TensorView(nullptr, in.dtype, shape).bytes());
+  };
+  collectives::allgather(*session_, staging.input(in), allocate_both, staging);
 }
 
 void Group::barrier() {

@@ -23,7 +23,8 @@ std::string fault_in(const Call& call, std::size_t size) {
 
 }  // namespace
 
-bool run_collective(Session& session, const std::function<Call()>& make_call,
+void run_collective(Session& session,
+                    const std::function<std::optional<Call>(const Wire&)>& make_call,
                     const std::function<std::span<const std::byte>(const Wire&)>& payload,
                     const std::function<void(Wire&, Opening&)>& body) {
   while (true) {
@@ -33,9 +34,11 @@ bool run_collective(Session& session, const std::function<Call()>& make_call,
     bool mixed = false;
     try {
       session.open_collective();
-      const Call call = make_call();
-      on_host = call.route == Call::Route::host;
       Wire wire(session);
+      const std::optional<Call> made = make_call(wire);
+      if (!made) return;
+      const Call& call = *made;
+      on_host = call.route == Call::Route::host;
       Opening opening(wire, call, payload(wire));
       disagreement = opening.disagreement();
       fault = fault_in(call, wire.size());
@@ -51,7 +54,7 @@ bool run_collective(Session& session, const std::function<Call()>& make_call,
     session.complete_collective();
     if (!disagreement.empty()) throw Mismatch(log::printable(disagreement));
     if (!fault.empty()) throw std::invalid_argument(fault);
-    if (!mixed || !on_host) return !mixed;
+    if (!mixed || !on_host) return;
   }
 }
 

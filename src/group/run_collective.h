@@ -9,9 +9,10 @@ namespace libatoll {
 /// Runs one plain collective: opens it, checks that the peers agree, and calls `body`. `payload`
 /// gives the data that goes with the opening.
 ///
-/// A call that asks for the device engine runs only if all peers' calls do. If not, it gives false,
-/// and the caller must make the call again on host memory, as the others do by themselves.
-bool run_collective(Session& session, const std::function<Call()>& make_call,
+/// If `make_call` gives nothing, or a call for the device engine that some peer does not ask for,
+/// `body` is not called. The caller must then make the call on host memory, as the others do.
+void run_collective(Session& session,
+                    const std::function<std::optional<Call>(const Wire&)>& make_call,
                     const std::function<std::span<const std::byte>(const Wire&)>& payload,
                     const std::function<void(Wire&, Opening&)>& body);
 

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <array>
 #include <atomic>
 #include <functional>
 #include <map>
@@ -15,7 +14,7 @@
 #include "coordinator/invite.h"
 #include "coordinator/line.h"
 #include "engines/engine.h"
-#include "group/device_collectives.h"
+#include "group/device_links.h"
 #include "group/staging.h"
 #include "net/env.h"
 
@@ -32,7 +31,7 @@ struct SessionOptions {
   std::optional<net::Address> advertise;
   net::Duration patience = std::chrono::minutes(10);
   std::function<void()> check_interrupt;
-  DeviceCollectives::Use nccl = DeviceCollectives::Use::never;
+  DeviceLinks::Use nccl = DeviceLinks::Use::never;
   /// 0 shares this host's cores among its peers.
   std::size_t threads = 0;
   /// Let go when the session closes.
@@ -73,7 +72,8 @@ class Session {
   const coordinator::Welcome& self() const { return welcome_; }
   const coordinator::View& view() const { return view_; }
   std::string_view engine_name() const { return devices_.in_use() ? "nccl" : engine_name_; }
-  DeviceCollectives& devices() { return devices_; }
+  Staging& staging() { return staging_; }
+  DeviceLinks& devices() { return devices_; }
   std::string name_of(coordinator::PeerId id) const;
 
   /// Copies that other threads may read during a call.
@@ -125,8 +125,6 @@ class Session {
   void withdraw(int run = -1);
   [[noreturn]] static void raise(const coordinator::Dismissal& dismissal);
 
-  /// For a GPU tensor on its way in, and for a result of another size.
-  std::array<Staging, 2> staging;
   /// Set while an atomic block runs: what to do when it commits.
   std::optional<std::vector<std::function<void()>>> deferred;
 
@@ -144,7 +142,8 @@ class Session {
   std::unique_ptr<engines::Engine> engine_;  // Null when alone.
   std::unique_ptr<coordinator::Line> line_;  // Null once closed.
   std::unique_ptr<ThreadPool> pool_;
-  DeviceCollectives devices_{*this, options_.nccl};
+  Staging staging_;
+  DeviceLinks devices_{options_.nccl};
   std::string_view engine_name_ = "stream";
 
   std::recursive_mutex turn_;

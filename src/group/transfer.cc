@@ -18,16 +18,18 @@ void copy_part(std::byte* to, std::span<const std::byte> from, std::size_t total
   copy_bytes(to, from);
 }
 
-Outgoing Outgoing::of(std::size_t to, std::span<const std::byte> bytes) {
-  return {to, bytes.size(), [bytes](std::size_t offset, std::span<std::byte> chunk) {
+Outgoing Outgoing::of(std::size_t to, std::span<const std::byte> bytes, Pace& pace) {
+  return {to, bytes.size(), [bytes, &pace](std::size_t offset, std::span<std::byte> chunk) {
+            pace.need(bytes.subspan(offset, chunk.size()));
             std::memcpy(chunk.data(), bytes.data() + offset, chunk.size());
             return true;
           }};
 }
 
-Incoming Incoming::of(std::size_t from, std::span<std::byte> bytes) {
-  return {from, bytes.size(), [bytes](std::size_t offset, std::span<const std::byte> chunk) {
+Incoming Incoming::of(std::size_t from, std::span<std::byte> bytes, Pace& pace) {
+  return {from, bytes.size(), [bytes, &pace](std::size_t offset, std::span<const std::byte> chunk) {
             copy_part(bytes.data() + offset, chunk, bytes.size());
+            pace.wrote(bytes.subspan(offset, chunk.size()));
           }};
 }
 

@@ -3,6 +3,7 @@
 #include <functional>
 #include <span>
 
+#include "group/pace.h"
 #include "group/wire.h"
 
 namespace libatoll {
@@ -14,7 +15,7 @@ struct Outgoing {
   /// Fills a chunk. It may return false for one that is all zeros, which then takes no bandwidth.
   std::function<bool(std::size_t offset, std::span<std::byte> chunk)> fill;
 
-  static Outgoing of(std::size_t to, std::span<const std::byte> bytes);
+  static Outgoing of(std::size_t to, std::span<const std::byte> bytes, Pace& pace = Pace::none());
 };
 
 struct Incoming {
@@ -22,7 +23,7 @@ struct Incoming {
   std::size_t bytes;
   std::function<void(std::size_t offset, std::span<const std::byte> chunk)> take;
 
-  static Incoming of(std::size_t from, std::span<std::byte> bytes);
+  static Incoming of(std::size_t from, std::span<std::byte> bytes, Pace& pace = Pace::none());
 };
 
 /// Moves all of them at once. A peer appears at most once in each list.

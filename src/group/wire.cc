@@ -30,6 +30,12 @@ std::size_t Wire::rank_of(coordinator::PeerId id) const {
   return found - ends_.begin();
 }
 
+std::vector<coordinator::PeerId> Wire::participants() const {
+  std::vector<coordinator::PeerId> ids(ends_.size());
+  std::ranges::transform(ends_, ids.begin(), &End::id);
+  return ids;
+}
+
 bool Wire::connect(End& end) {
   if (end.link == nullptr) end.link = session_.link(end.id);
   end.awaited |= end.link == nullptr;

@@ -32,7 +32,11 @@ class Wire {
   std::size_t rank_of(coordinator::PeerId id) const;
   std::string name(std::size_t rank) const { return session_.name_of(ends_[rank].id); }
   ThreadPool& pool() const { return session_.pool(); }
+  net::Duration now() const { return session_.env().now(); }
+  std::vector<coordinator::PeerId> participants() const;
   std::size_t bytes_sent() const { return bytes_sent_; }
+  /// For bytes that go by another way.
+  void count_sent(std::size_t bytes) { bytes_sent_ += bytes; }
 
   /// Room for a payload, or null if there is none yet.
   std::byte* reserve(std::size_t to, std::size_t bytes);

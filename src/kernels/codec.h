@@ -100,6 +100,11 @@ constexpr float decode(const Chunk& chunk, const std::byte* wire, std::size_t bl
 /// values, and as a NaN scale. It decodes to NaN, and has the same bits on every processor.
 inline constexpr std::uint32_t kPoison = 0x7fc07fc0;
 
+constexpr float saturate_sum(double sum) {
+  if (!(sum < 0x1p1000 && sum > -0x1p1000)) return from_bits(kQuietNaN);
+  return static_cast<float>(clamp_to<double>(sum, from_bits(kInfinite - 1)));
+}
+
 /// Stands in for a weighted sum that was not finite in float32. Weights that add up to one only
 /// after rounding can carry finite values past the largest float; this saturates instead.
 constexpr float wide_weighted_sum(const Chunk& chunk, std::span<const std::byte* const> updates,
@@ -108,8 +113,7 @@ constexpr float wide_weighted_sum(const Chunk& chunk, std::span<const std::byte*
   for (std::size_t k = 0; k < updates.size(); ++k) {
     sum += double{weights[k]} * decode(chunk, updates[k], block, i);
   }
-  if (!(sum < 0x1p1000 && sum > -0x1p1000)) return from_bits(kQuietNaN);
-  return static_cast<float>(clamp_to<double>(sum, from_bits(kInfinite - 1)));
+  return saturate_sum(sum);
 }
 
 /// Calls `visit` with the codec as a std::integral_constant.

@@ -31,6 +31,29 @@ enum class Verdict : std::uint8_t {
 /// The most bytes that a chunk takes on the wire.
 inline constexpr std::size_t kMaxChunkBytes = 128 << 10;
 
+/// The most updates that one combine() on a GPU takes.
+inline constexpr std::size_t kMaxDeviceUpdates = 256;
+
+/// An attempt at a round whose wire bytes stay on the GPU, for an engine that moves device memory.
+/// It takes the place of a replica's begin(), encode(), combine() and receive(), with the same
+/// bits.
+class DeviceAttempt {
+ public:
+  /// Opens an attempt, encodes the whole update if there is one, and waits for the verdict.
+  virtual Verdict begin_on_device(const OuterStep& step, bool contribute) = 0;
+  /// All chunks end to end, as bytes: first of the update, and in the end of the result.
+  virtual TensorView wire() const = 0;
+  /// Queues the result for the whole chunks in a range of wire(). Each update starts at that range.
+  virtual void combine_on_device(std::size_t offset, std::size_t bytes,
+                                 std::span<const std::byte* const> updates,
+                                 std::span<const float> weights) = 0;
+  /// Once work on the stream has put the whole result in wire().
+  virtual void take_result() = 0;
+
+ protected:
+  ~DeviceAttempt() = default;
+};
+
 /// A peer's copy of the shared model and the outer momentum, both float32, and the two fused
 /// passes of a round over them: encode() before the exchange, apply() after the commit.
 ///
@@ -76,6 +99,9 @@ class Replica {
   virtual const std::byte* result(std::size_t chunk) const = 0;
   /// Takes a chunk of the result that another peer made.
   virtual void receive(std::size_t chunk, const std::byte* wire) = 0;
+
+  /// Null unless the parameters are on a GPU.
+  virtual DeviceAttempt* on_device() { return nullptr; }
 
   /// Whether every chunk of the result is here, and apply() would leave everything finite.
   virtual bool result_is_safe() = 0;

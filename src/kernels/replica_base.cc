@@ -25,17 +25,24 @@ bool ReplicaBase::capture() {
   return std::ranges::all_of(digests(), [](const Digests& d) { return d.shared.peak < kInfinite; });
 }
 
-void ReplicaBase::begin(const OuterStep& step, bool contribute) {
+void ReplicaBase::open_attempt(const OuterStep& step) {
   step_ = step;
   std::ranges::fill(result_peaks_, kMissing);
+}
+
+void ReplicaBase::begin(const OuterStep& step, bool contribute) {
+  open_attempt(step);
   on_begin(contribute);
 }
 
 Verdict ReplicaBase::encode(std::size_t chunk, std::byte* wire) {
   const cpu::StandardFloats standard;
-  const Magnitude peak = encode_chunk(chunk, wire);
+  return judge(chunk, encode_chunk(chunk, wire), [wire] { return wire; });
+}
+
+Verdict ReplicaBase::judge(std::size_t chunk, Magnitude peak, const Bytes& wire) {
   if (peak >= kInfinite) return Verdict::non_finite;
-  return is_safe(chunk, wire, rounded_peak(peak)) ? Verdict::ok : Verdict::overflow;
+  return is_safe(chunk, rounded_peak(peak), wire) ? Verdict::ok : Verdict::overflow;
 }
 
 void ReplicaBase::combine(std::size_t index, std::span<const std::byte* const> updates,
@@ -61,7 +68,7 @@ bool ReplicaBase::result_is_safe() {
   const cpu::StandardFloats standard;
   for (std::size_t chunk = 0; chunk < chunks(); ++chunk) {
     const Magnitude peak = result_peaks_[chunk];
-    if (peak == kMissing || !is_safe(chunk, result(chunk), peak)) return false;
+    if (peak == kMissing || !is_safe(chunk, peak, [&] { return result(chunk); })) return false;
   }
   return true;
 }
@@ -88,12 +95,13 @@ Magnitude ReplicaBase::peak_of_slices(
 }
 
 // `peak` bounds the decoded values. Only a chunk close to its limit needs the dry run.
-bool ReplicaBase::is_safe(std::size_t index, const std::byte* wire, Magnitude peak) {
+bool ReplicaBase::is_safe(std::size_t index, Magnitude peak, const Bytes& bytes) {
   const Digests now = digests()[index];
   if (step_is_surely_safe(step_, peak, now.shared.peak, now.momentum.peak, layout_.limit(index))) {
     return true;
   }
   const Chunk chunk = layout_.chunk(index);
+  const std::byte* const wire = bytes();
   const std::size_t start = chunk.first * kBlock;
   std::vector<float> shared(chunk.end * kBlock - start);
   std::vector<float> momentum(shared.size());

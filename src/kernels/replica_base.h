@@ -48,10 +48,16 @@ class ReplicaBase : public Replica {
   const cpu::Passes& passes_ = cpu::passes();
   OuterStep step_;
 
- private:
-  bool is_safe(std::size_t chunk, const std::byte* wire, Magnitude peak);
+  /// Forgets any earlier attempt.
+  void open_attempt(const OuterStep& step);
+  /// `peak` is the update's before rounding. Its bytes are asked for only close to a limit.
+  using Bytes = std::function<const std::byte*()>;
+  Verdict judge(std::size_t chunk, Magnitude peak, const Bytes& wire);
 
-  std::vector<Magnitude> result_peaks_;
+  std::vector<Magnitude> result_peaks_;  ///< Bounds on the decoded values.
+
+ private:
+  bool is_safe(std::size_t chunk, Magnitude peak, const Bytes& bytes);
 };
 
 }  // namespace libatoll::kernels

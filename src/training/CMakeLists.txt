@@ -1,1 +1,2 @@
-target_sources(atoll PRIVATE buffers.cc diloco.cc frozen.cc shared_model.cc trainer.cc)
+target_sources(atoll PRIVATE buffers.cc diloco.cc frozen.cc shared_model.cc trainer.cc
+  updates.cc)

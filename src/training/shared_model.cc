@@ -7,8 +7,8 @@
 #include <cstring>
 
 #include "base/hash.h"
-#include "group/direct_reduce.h"
 #include "group/transfer.h"
+#include "training/updates.h"
 
 namespace libatoll::training {
 namespace {
@@ -16,43 +16,9 @@ namespace {
 using coordinator::Outcome;
 using kernels::Verdict;
 
-static_assert(kernels::kMaxChunkBytes <= net::kChunkBytes);
-
 constexpr const char* kNotFinite = "its update holds NaN or infinity";
 constexpr const char* kTooLarge = "its update is so large that the outer step would overflow";
 constexpr std::array<std::string_view, 3> kRoles{"trained", "frozen", "buffer"};
-
-// The peers' updates, encoded as they are sent.
-class Updates final : public Reduction {
- public:
-  Updates(kernels::Replica& replica, std::vector<float> weights)
-      : replica_(replica), weights_(std::move(weights)), own_(kernels::kMaxChunkBytes) {}
-
-  std::size_t chunks() const override { return replica_.chunks(); }
-  std::size_t bytes(std::size_t chunk) const override { return replica_.chunk_bytes(chunk); }
-
-  /// Throws the Verdict on a bad update.
-  void produce(std::size_t chunk, std::byte* to) override {
-    if (const Verdict verdict = replica_.encode(chunk, to); verdict != Verdict::ok)
-      throw Verdict{verdict};
-  }
-  const std::byte* lend(std::size_t chunk) override {
-    produce(chunk, own_.data());
-    return own_.data();
-  }
-  void combine(std::size_t chunk, std::span<const std::byte* const> updates) override {
-    replica_.combine(chunk, updates, weights_);
-  }
-  const std::byte* result(std::size_t chunk) const override { return replica_.result(chunk); }
-  void receive(std::size_t chunk, std::span<const std::byte> result) override {
-    replica_.receive(chunk, result.data());
-  }
-
- private:
-  kernels::Replica& replica_;
-  std::vector<float> weights_;
-  std::vector<std::byte> own_;
-};
 
 // Divides by the largest first, so that the sum cannot overflow.
 std::vector<double> normalized(std::vector<double> weights) {
@@ -65,8 +31,8 @@ std::vector<double> normalized(std::vector<double> weights) {
 
 }  // namespace
 
-SharedModel::SharedModel(Model model, const DiLoCoOptions& options, ThreadPool& pool)
-    : model_(std::move(model)) {
+SharedModel::SharedModel(Model model, const DiLoCoOptions& options, Session& session)
+    : links_(session.devices()), model_(std::move(model)) {
   bind();
   auto residence = kernels::Residence::automatic;
   if (options.offload) {
@@ -75,7 +41,7 @@ SharedModel::SharedModel(Model model, const DiLoCoOptions& options, ThreadPool& 
     }
     residence = *options.offload ? kernels::Residence::host : kernels::Residence::device;
   }
-  replica_ = kernels::make_replica(trained_, options.compression, pool, residence);
+  replica_ = kernels::make_replica(trained_, options.compression, session.pool(), residence);
   capture();
 }
 
@@ -187,19 +153,9 @@ SharedModel::Ballot SharedModel::attempt(Wire& wire, const coordinator::Begin& b
   if (std::ranges::max(begin.weights) <= 0) return {};
 
   const std::vector<double> weights = normalized(begin.weights);
-  std::vector<bool> contributes;
-  std::vector<float> shares;
-  for (std::size_t rank = 0; rank < weights.size(); ++rank) {
-    contributes.push_back(begin.weights[rank] > 0);
-    if (contributes.back()) shares.push_back(static_cast<float>(weights[rank]));
-  }
-  try {
-    replica_->begin(step, contribute);
-    Updates updates(*replica_, std::move(shares));
-    reduce_directly(wire, updates, contributes);
-  } catch (const Verdict& verdict) {
+  const Verdict verdict = exchange_updates(wire, links_, *replica_, begin, step, weights);
+  if (verdict != Verdict::ok)
     return {Outcome::rejected, verdict == Verdict::overflow ? kTooLarge : kNotFinite};
-  }
   buffers_.exchange(wire, begin, weights);
   if (!replica_->result_is_safe()) {
     return {Outcome::unsafe, "the outer step on the mean of the updates would overflow"};

@@ -14,11 +14,12 @@ namespace libatoll::training {
 class SharedModel {
  public:
   /// Starts as a copy of the caller's model. Throws std::invalid_argument.
-  SharedModel(Model model, const DiLoCoOptions& options, ThreadPool& pool);
+  SharedModel(Model model, const DiLoCoOptions& options, Session& session);
 
   /// Adds each tensor's name, role, dtype and shape.
   void describe(coordinator::Spec& spec) const;
   bool usable() const { return usable_; }
+  bool wants_nccl() { return replica_->on_device() != nullptr && links_.wanted(trained_[0].place); }
   std::uint64_t fingerprint();
 
   /// Asks the caller where its tensors are now.
@@ -47,6 +48,7 @@ class SharedModel {
   void transfer_state(Wire& wire, const coordinator::Begin& begin);
   void written() const;
 
+  DeviceLinks& links_;
   Model model_;
   std::vector<TensorView> trained_;
   std::unique_ptr<kernels::Replica> replica_;

@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "base/log.h"
+#include "training/updates.h"
 
 namespace libatoll {
 namespace {
@@ -43,7 +44,7 @@ DiLoCo::Trainer::Trainer(DiLoCo& run, Group group, Model model, DiLoCoOptions op
       options_(checked(std::move(options))),
       warmup_(options_.outer_warmup.value_or((kWarmupSteps - 1) / options_.sync_every + 1)) {
   const Session::Turn turn(session_);
-  model_.emplace(std::move(model), options_, session_.pool());
+  model_.emplace(std::move(model), options_, session_);
 }
 
 Spec DiLoCo::Trainer::spec() const {
@@ -134,7 +135,8 @@ void DiLoCo::Trainer::swap_shared(bool in) {
 }
 
 Report DiLoCo::Trainer::report(bool leaving) {
-  Report report{.run = index_, .fingerprint = model_->fingerprint()};
+  Report report{
+      .run = index_, .fingerprint = model_->fingerprint(), .on_device = model_->wants_nccl()};
   if (state_ == State::joining) {
     report.spec = spec();
     report.usable = model_->usable();
@@ -178,6 +180,9 @@ DiLoCo::Trainer::Result DiLoCo::Trainer::agree(Report report) {
       auto [outcome, reason] = model_->attempt(wire, begin, step);
       result.own_update_bad |= outcome == Outcome::rejected;
       session_.vote(begin.epoch, outcome, std::move(reason));
+    } catch (const training::NcclFailed& failure) {
+      session_.vote(begin.epoch, Outcome::retry);
+      log::warning("rounds go through host memory from now on: {}", failure.reason);
     } catch (const Wire::Superseded&) {
       log::debug("attempt {} at round {} was called off", begin.epoch, begin.number);
     }

@@ -77,6 +77,20 @@ TEST_F(FoundedRun, ARoundCommitsIfEverySurvivorHoldsTheResult) {
   EXPECT_EQ(all<Commit>(machine.on_lost(3, "gone")).at(0).second.record.contributors.size(), 3);
 }
 
+TEST_F(FoundedRun, ARoundInWhichNcclFailsGoesAgainWithoutIt) {
+  Output output;
+  for (const PeerId id : {1, 2, 3}) {
+    output = machine.on_message(
+        id, Enter{2, Purpose::train, {}, {.run = 0, .on_device = true, .has_work = true}});
+  }
+  const Begin first = all<Begin>(output).at(0).second;
+  EXPECT_TRUE(first.on_device);
+  const Begin second =
+      all<Begin>(machine.on_message(2, Vote{first.epoch, Outcome::retry})).at(0).second;
+  EXPECT_FALSE(second.on_device);
+  EXPECT_EQ(second.weights, first.weights);
+}
+
 TEST_F(FoundedRun, ARestartReusesNoEpoch) {
   const Epoch last = enter_all({7, 7, 7}).epoch;
   Machine restarted({}, machine.ledger());

@@ -115,6 +115,22 @@ class FakeModule final : public gpu::Module {
       peak = larger(peak, cpu::passes().encode(block, model.shared, chunk, to));
     });
   }
+  void combine(const Place& place, const Model& model, const gpu::Terms& terms, std::size_t first,
+               std::size_t end, std::byte* wire, Magnitude* peaks) const override {
+    queue(place, [=] {
+      std::vector<std::byte> sum(kMaxChunkBytes);
+      std::vector updates(terms.updates.begin(), terms.updates.begin() + terms.count);
+      for (std::size_t index = first, offset = 0; index < end; ++index) {
+        const Chunk chunk = Chunk::at(index, model.codec, model.blocks);
+        const Magnitude peak = cpu::passes().combine(updates, {terms.weights.data(), terms.count},
+                                                     chunk, chunk.first, chunk.end, sum.data());
+        peaks[index - first] = larger(peaks[index - first], peak);
+        if (wire != nullptr) std::memcpy(wire + offset, sum.data(), chunk.bytes());
+        offset += chunk.bytes();
+        for (const std::byte*& update : updates) update += chunk.bytes();
+      }
+    });
+  }
   void apply(const Place& place, const Model& model, const OuterStep& step, const std::byte* wire,
              Digests* digests) const override {
     queue_blocks(place, model, 0, chunks_of(model), [=](const Segment& block, auto i, auto chunk) {

@@ -103,6 +103,58 @@ TEST_P(Round, MatchesTheReferenceAtEveryMagnitude) {
   }
 }
 
+TEST_P(Round, AnAttemptThatStaysOnTheDeviceHasTheSameBits) {
+  // The last parameter's weighted sum passes the largest float, and must saturate.
+  const std::vector<Parameter> model{{DType::float32, Floats(300'001, 0)},
+                                     {DType::float32, Floats(9, 0)}};
+  const Floats weights{0.6F, 0.4000001F};
+  for (const Compression codec : kCodecs) {
+    Peer staged = make_peer(model, codec);
+    Peer direct = make_peer(model, codec);
+    DeviceAttempt* attempt = direct->on_device();
+    ASSERT_EQ(attempt == nullptr, place.on_host());
+    if (attempt == nullptr) return;
+
+    std::vector<Peer::Update> updates;
+    for (int k = 0; k < 2; ++k) {
+      const Floats values = random_floats(300'001, 1, random);
+      for (Peer* peer : {&staged, &direct}) {
+        peer->set(values);
+        peer->set(Floats(9, kLargest), 1);
+      }
+      updates.push_back(staged.encode(kPlain));
+    }
+    for (std::size_t chunk = 0; chunk < staged->chunks(); ++chunk)
+      staged.combine(chunk, updates, weights);
+
+    Bytes first;
+    for (const Bytes& chunk : updates[0].chunks)
+      first.insert(first.end(), chunk.begin(), chunk.end());
+    const Tensor other(place, first);
+    ASSERT_EQ(attempt->begin_on_device(kPlain, true), Verdict::ok);
+    const auto* own = static_cast<const std::byte*>(attempt->wire().data);
+    const std::size_t cut = direct->chunk_bytes(0);
+    attempt->combine_on_device(cut, first.size() - cut,
+                               std::vector<const std::byte*>{other.data() + cut, own + cut},
+                               weights);
+    attempt->combine_on_device(0, cut, std::vector<const std::byte*>{other.data(), own}, weights);
+    EXPECT_FALSE(direct->result_is_safe());
+    attempt->take_result();
+
+    for (Peer* peer : {&staged, &direct}) {
+      ASSERT_TRUE((*peer)->result_is_safe());
+      (*peer)->apply();
+    }
+    EXPECT_TRUE(same_bytes(direct.state(), staged.state()));
+    EXPECT_EQ(direct->fingerprint(), staged->fingerprint());
+
+    direct.set(Floats(9, -kLargest), 1);
+    EXPECT_EQ(attempt->begin_on_device(kPlain, true), Verdict::non_finite);
+    direct.set(Floats(9, 0), 1);
+    EXPECT_EQ(attempt->begin_on_device({.plain = false, .lr = 5}, true), Verdict::overflow);
+  }
+}
+
 TEST_P(Round, TakesTenThousandTinyParameters) {
   std::vector<Parameter> model;
   model.reserve(10'000);

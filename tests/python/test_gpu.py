@@ -2,6 +2,7 @@
 so one is enough."""
 
 import os
+import signal
 import subprocess
 import threading
 
@@ -187,6 +188,64 @@ def test_cpu_gpu_and_offloading_peers_end_with_the_same_bits(peers, compression)
     results = peers(3, peer)
     assert all_equal(results)
     assert results[0][2:] == ([[], [], ["peer-1"], [], []], True)
+
+
+@needs_gpu
+@pytest.mark.parametrize("compression", ["none", "fp16", "bf16", "int8"])
+def test_rounds_through_nccl_have_the_bits_of_rounds_on_the_cpu(peers, compression):
+    def peer(group, device):
+        take_gpu(group)
+        torch.manual_seed(group.slot)
+        shapes = {"large": (1500, 1001), "tiny": (3,), "huge values": (200,)}
+        params = {name: torch.zeros(shape, device=device) for name, shape in shapes.items()}
+        rounds = []
+        options = {"compression": compression, "weight": [1, 0.3, 0][group.slot]}
+        with atoll.DiLoCo(params, sync_every=1, outer_warmup=2, **options) as run:
+            for step in run.steps(5):
+                update = {name: torch.randn(shape) for name, shape in shapes.items()}
+                update["huge values"][0] = {0: 3e38, 1: -3e38}.get(step, 0)
+                if group.slot == 1:
+                    update["tiny"][0] = {2: torch.nan, 3: 3e38}.get(step, 0)
+                run.step({name: run.params[name] + update[name].to(device) for name in shapes})
+                rounds.append((run.fingerprint, run.last_round.rejected))
+                assert run.last_round.bytes_sent > 500_000
+        return rounds, run.params["large"].cpu().numpy().tobytes(), group.engine
+
+    on_cpu = peers(3, lambda group: peer(group, "cpu"))[0]
+    assert [list(rejected) for _, rejected in on_cpu[0]] == [[], [], ["peer-1"], ["peer-1"], []]
+    assert peers(3, lambda group: peer(group, "cuda"), engine="nccl") == [(*on_cpu[:2], "nccl")] * 3
+
+
+@needs_gpu
+@pytest.mark.parametrize("delay", [0.002, 0.01, 0.03, 0.1])
+def test_a_kill_in_a_round_costs_the_survivors_nothing(peers, engine, delay):
+    def peer(group):
+        take_gpu(group)
+        with atoll.DiLoCo(torch.zeros(30_000_000, device="cuda"), sync_every=1) as run:
+            for step in run.steps(4):
+                if (group.slot, step) == (1, 1):
+                    threading.Timer(delay, die).start()
+                if (group.slot, step) == (1, 3):
+                    signal.pause()
+                run.step(run.params + 127)
+                assert group.name in run.last_round.contributors
+        return run.params.round().unique().tolist()
+
+    assert peers(3, peer, engine=engine, silence=1000) == [[508], KILLED, [508]]
+
+
+@needs_gpu
+def test_a_round_goes_through_host_memory_if_nccl_fails(peers, capfd):
+    def peer(group):
+        take_gpu(group)
+        os.environ["NCCL_NET"] = "no such network"
+        with atoll.DiLoCo(torch.zeros(5, device="cuda"), sync_every=1, compression="none") as run:
+            for _ in run.steps(2):
+                run.step(run.params + 2 * group.slot)
+        return run.params.unique().tolist()
+
+    assert peers(2, peer, engine="nccl") == [[2], [2]]
+    assert "rounds go through host memory from now on: NCCL failed" in capfd.readouterr().err
 
 
 @needs_gpu

@@ -1,1 +1,7 @@
-atoll_add_test(simulation_test cluster.cc collectives_test.cc network.cc training_test.cc world.cc)
+atoll_add_test(simulation_test cluster.cc collectives_test.cc network.cc
+  staging_test.cc training_test.cc world.cc)
+
+# Its GPU tests use the fake module, so that they run everywhere.
+add_dependencies(simulation_test kernels_fake_gpu)
+add_custom_command(TARGET simulation_test POST_BUILD
+  COMMAND ${CMAKE_COMMAND} -E copy $<TARGET_FILE:kernels_fake_gpu> $<TARGET_FILE_DIR:simulation_test>)

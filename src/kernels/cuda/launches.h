@@ -16,6 +16,8 @@ void compare(cudaStream_t stream, const Model& model, std::uint32_t* differs);
 void digest(cudaStream_t stream, const Model& model, Digests* digests);
 void encode(cudaStream_t stream, const Model& model, std::size_t first, std::size_t end,
             std::byte* wire, Magnitude* peaks);
+void combine(cudaStream_t stream, const Model& model, const gpu::Terms& terms, std::size_t first,
+             std::size_t end, std::byte* wire, Magnitude* peaks);
 void apply(cudaStream_t stream, const Model& model, const OuterStep& step, const std::byte* wire,
            Digests* digests);
 void reduce(cudaStream_t stream, DType dtype, Op op, std::span<const std::byte* const> inputs,

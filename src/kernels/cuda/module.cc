@@ -148,6 +148,10 @@ class CudaModule final : public gpu::Module {
               std::byte* wire, Magnitude* peaks) const override {
     queue(place, cuda::encode, model, first, end, wire, peaks);
   }
+  void combine(const Place& place, const Model& model, const gpu::Terms& terms, std::size_t first,
+               std::size_t end, std::byte* wire, Magnitude* peaks) const override {
+    queue(place, cuda::combine, model, terms, first, end, wire, peaks);
+  }
   void apply(const Place& place, const Model& model, const OuterStep& step, const std::byte* wire,
              Digests* digests) const override {
     queue(place, cuda::apply, model, step, wire, digests);

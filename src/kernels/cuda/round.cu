@@ -1,4 +1,4 @@
-// The two fused passes of a round.
+// The two fused passes of a round, and the weighted sum between them.
 
 #include "kernels/cuda/launches.h"
 #include "kernels/cuda/warp.cuh"
@@ -115,6 +115,55 @@ __global__ __launch_bounds__(kTileThreads) void encode_kernel(Model model, std::
   if (lane() == 0) atomicMax(&peaks[nth], peak);
 }
 
+// As wide_weighted_sum() does, for a sum that was not finite in float32.
+template <Compression kCodec>
+__device__ __noinline__ float sum_widely(const gpu::Terms& terms, const Chunk& chunk, std::size_t offset,
+                            std::size_t block, unsigned i) {
+  double sum = 0;
+  for (std::size_t k = 0; k < terms.count; ++k) {
+    sum += double{terms.weights[k]} * unpack<kCodec>(chunk, terms.updates[k] + offset, block).at[i];
+  }
+  return saturate_sum(sum);
+}
+
+template <Compression kCodec>
+__global__ __launch_bounds__(kTileThreads) void combine_kernel(
+    std::size_t blocks, const __grid_constant__ gpu::Terms terms, std::size_t first_chunk,
+    std::byte* wire, Magnitude* peaks) {
+  constexpr unsigned kChunkTiles = blocks_per_chunk(kCodec) / kTile;
+  const std::size_t first = first_chunk * blocks_per_chunk(kCodec) + first_block_of_warp();
+  if (first >= blocks) return;
+  const unsigned nth = blockIdx.x / kChunkTiles;
+  const Chunk chunk = Chunk::at(first_chunk + nth, kCodec, blocks);
+  const std::size_t offset = nth * blocks_per_chunk(kCodec) * block_bytes(kCodec);
+
+  // Adding to -0 keeps the sign of a first term that is zero.
+  Floats sums[kWarpBlocks];
+  for (Floats& sum : sums) sum = {-0.0F, -0.0F, -0.0F, -0.0F};
+  for (std::size_t k = 0; k < terms.count; ++k) {
+#pragma unroll
+    for (unsigned b = 0; b < kWarpBlocks; ++b) {
+      const Floats update = unpack<kCodec>(chunk, terms.updates[k] + offset, min(first + b, blocks - 1));
+      for (unsigned i = 0; i < kLaneValues; ++i) sums[b].at[i] += terms.weights[k] * update.at[i];
+    }
+  }
+
+  Magnitude peak = 0;
+#pragma unroll
+  for (unsigned b = 0; b < kWarpBlocks; ++b) {
+    if (first + b >= blocks) break;
+#pragma unroll
+    for (unsigned i = 0; i < kLaneValues; ++i) {
+      if (magnitude(sums[b].at[i]) < kInfinite) continue;
+      sums[b].at[i] = sum_widely<kCodec>(terms, chunk, offset, first + b, i);
+    }
+    __syncwarp();  // Every lane has read the block's scale before one overwrites it.
+    peak = larger(peak, wire != nullptr ? pack<kCodec>(sums[b], chunk, wire + offset, first + b)
+                                        : __reduce_max_sync(kEveryLane, peak_of(sums[b])));
+  }
+  if (lane() == 0) atomicMax(&peaks[nth], peak);
+}
+
 template <Compression kCodec, bool kPlain>
 __global__ __launch_bounds__(kTileThreads) void apply_kernel(Model model, OuterStep step,
                                                              const std::byte* wire,
@@ -171,15 +220,25 @@ __global__ __launch_bounds__(kTileThreads) void apply_kernel(Model model, OuterS
   if (!kPlain) of_momentum.add_to(digests[index].momentum);
 }
 
+unsigned tiles_of_chunks(const Model& model, std::size_t first, std::size_t end) {
+  return tiles_in(Chunk::at(end - 1, model.codec, model.blocks).end - first * blocks_per_chunk(model.codec));
+}
+
 }  // namespace
 
 void encode(cudaStream_t stream, const Model& model, std::size_t first, std::size_t end,
             std::byte* wire, Magnitude* peaks) {
-  const std::size_t blocks =
-      Chunk::at(end - 1, model.codec, model.blocks).end - first * blocks_per_chunk(model.codec);
   with_codec(model.codec, [&]<class Codec>(Codec) {
     const auto kernel = encode_kernel<Codec::value>;
-    kernel<<<tiles_in(blocks), kTileThreads, 0, stream>>>(model, first, wire, peaks);
+    kernel<<<tiles_of_chunks(model, first, end), kTileThreads, 0, stream>>>(model, first, wire, peaks);
+  });
+}
+
+void combine(cudaStream_t stream, const Model& model, const gpu::Terms& terms, std::size_t first,
+             std::size_t end, std::byte* wire, Magnitude* peaks) {
+  with_codec(model.codec, [&]<class Codec>(Codec) {
+    const auto kernel = combine_kernel<Codec::value>;
+    kernel<<<tiles_of_chunks(model, first, end), kTileThreads, 0, stream>>>(model.blocks, terms, first, wire, peaks);
   });
 }
 

@@ -2,6 +2,7 @@
 
 // The boundary between the core and libatoll_cuda.so.
 
+#include <array>
 #include <memory>
 #include <span>
 
@@ -22,6 +23,13 @@ struct Model {
   const std::uint32_t* tiles;  ///< For each tile, the segment that holds its first block.
   float* shared;
   float* momentum;
+};
+
+/// What one launch combines. It travels with the launch, so the host waits for no upload.
+struct Terms {
+  std::size_t count;
+  std::array<const std::byte*, kMaxDeviceUpdates> updates;
+  std::array<float, kMaxDeviceUpdates> weights;
 };
 
 /// Every call throws Error if the device fails. Those that take arrays only queue their work on the
@@ -52,6 +60,11 @@ class Module {
   /// start at `peaks`.
   virtual void encode(const Place& place, const Model& model, std::size_t first, std::size_t end,
                       std::byte* wire, Magnitude* peaks) const = 0;
+  /// Lays chunks `first` to `end` of the weighted sum end to end in `wire`, which may be one of the
+  /// updates, or null. Raises the sums' peaks, which start at `peaks`.
+  virtual void combine(const Place& place, const Model& model, const Terms& terms,
+                       std::size_t first, std::size_t end, std::byte* wire,
+                       Magnitude* peaks) const = 0;
   /// Adds to the digests as digest() does, but a plain step leaves those of the momentum alone.
   virtual void apply(const Place& place, const Model& model, const OuterStep& step,
                      const std::byte* wire, Digests* digests) const = 0;

@@ -1,5 +1,6 @@
 #include "kernels/gpu/replica.h"
 
+#include "kernels/cpu/float_mode.h"
 #include "kernels/gpu/module.h"
 #include "kernels/gpu/staging.h"
 #include "kernels/replica_base.h"
@@ -44,7 +45,7 @@ class Mirrored {
 
 // All device work goes on the caller's stream, so it follows the training step before it and
 // precedes the one after. The host waits only for what it reads.
-class GpuReplica final : public ReplicaBase {
+class GpuReplica final : public ReplicaBase, private DeviceAttempt {
  public:
   GpuReplica(Layout layout, ThreadPool& pool, Residence residence)
       : ReplicaBase(std::move(layout), pool),
@@ -110,7 +111,11 @@ class GpuReplica final : public ReplicaBase {
     mark();
   }
 
-  const std::byte* result(std::size_t chunk) const override { return staging_.on_host(chunk); }
+  const std::byte* result(std::size_t chunk) const override {
+    return staged_ ? staging_.on_host(chunk) : fetch(chunk);
+  }
+
+  DeviceAttempt* on_device() override { return this; }
 
   void apply() override {
     staging_.flush();
@@ -146,14 +151,70 @@ class GpuReplica final : public ReplicaBase {
   }
 
   void on_begin(bool contribute) override {
+    start_attempt(true, contribute);
+    if (contribute) staging_.download();
+    mark();
+  }
+
+  void start_attempt(bool staged, bool contribute) {
     attempt_open_ = true;
+    staged_ = staged;
     staging_.reset();
     if (!contribute) return;
     peaks_.clear(place());
     module_.encode(place(), model(), 0, chunks(), staging_.on_device(), peaks_.on_device());
     peaks_.download(place());
-    staging_.download();
+  }
+
+  Verdict begin_on_device(const OuterStep& step, bool contribute) override {
+    open_attempt(step);
+    start_attempt(false, contribute);
     mark();
+    const cpu::StandardFloats standard;
+    for (std::size_t chunk = 0; contribute && chunk < chunks(); ++chunk) {
+      const Verdict verdict = judge(chunk, peaks_.on_host()[chunk], [&] { return fetch(chunk); });
+      if (verdict != Verdict::ok) return verdict;
+    }
+    return Verdict::ok;
+  }
+
+  TensorView wire() const override {
+    return {staging_.on_device(),
+            DType::uint8,
+            {static_cast<std::int64_t>(layout_.wire_bytes())},
+            place()};
+  }
+
+  void combine_on_device(std::size_t offset, std::size_t bytes,
+                         std::span<const std::byte* const> updates,
+                         std::span<const float> weights) override {
+    if (updates.empty() || updates.size() != weights.size() || updates.size() > kMaxDeviceUpdates) {
+      throw std::invalid_argument("a GPU combines from 1 to 256 updates, with a weight for each");
+    }
+    Terms terms{.count = updates.size()};
+    std::ranges::copy(updates, terms.updates.begin());
+    std::ranges::copy(weights, terms.weights.begin());
+    const std::size_t first = offset / chunk_bytes(0);
+    const std::size_t end = (offset + bytes - 1) / chunk_bytes(0) + 1;
+    module_.combine(place(), model(), terms, first, end, staging_.on_device() + offset,
+                    peaks_.on_device() + first);
+    mark();
+  }
+
+  // The peaks of the result are those of a sum with it as the only term.
+  void take_result() override {
+    peaks_.clear(place());
+    module_.combine(place(), model(), {1, {staging_.on_device()}, {1}}, 0, chunks(), nullptr,
+                    peaks_.on_device());
+    peaks_.download(place());
+    std::ranges::copy(peaks_.on_host(), result_peaks_.begin());
+  }
+
+  // A chunk of what the device holds, until the next call.
+  const std::byte* fetch(std::size_t chunk) const {
+    copy(place(), spare_chunk_.get(), staging_.on_device() + layout_.chunk(chunk).offset(),
+         chunk_bytes(chunk));
+    return spare_chunk_.get();
   }
 
   Magnitude encode_chunk(std::size_t chunk, std::byte* wire) override {
@@ -229,6 +290,7 @@ class GpuReplica final : public ReplicaBase {
   std::unique_ptr<Event> last_;
   bool stale_ = true;
   bool attempt_open_ = false;
+  bool staged_ = true;  // The attempt goes through host memory.
   bool borrowed_ = false;
 };
 

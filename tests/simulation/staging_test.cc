@@ -1,0 +1,98 @@
+// GPU tensors on the stream engine, with the fake GPU: it runs work only once somebody waits for
+// it, so a copy that is read too early gives wrong bytes.
+
+#include <gtest/gtest.h>
+
+#include "atoll/diloco.h"
+#include "kernels/device.h"
+#include "simulation/cluster.h"
+
+namespace libatoll::sim {
+namespace {
+
+using Values = std::vector<float>;
+
+// Each peer has a stream of its own.
+class OnGpu {
+ public:
+  OnGpu(Host& host, const Values& values)
+      : values_(values),
+        memory_(kernels::allocate_scratch({0, &host}, values.size() * sizeof(float))),
+        view_(memory_.get(), DType::float32, {std::ssize(values)}, {0, &host}) {
+    kernels::copy_async(view_.place, memory_.get(), std::as_bytes(std::span{values_}).data(),
+                        view_.bytes());
+  }
+
+  const TensorView& view() const { return view_; }
+  Values get() const {
+    Values values(values_.size());
+    kernels::copy(view_.place, std::as_writable_bytes(std::span{values}).data(), memory_.get(),
+                  view_.bytes());
+    return values;
+  }
+
+ private:
+  Values values_;
+  kernels::Buffer memory_;
+  TensorView view_;
+};
+
+Values ramp(std::size_t size, int factor) {
+  Values values(size);
+  for (std::size_t i = 0; i < size; ++i) values[i] = static_cast<float>(i % 1009 * factor);
+  return values;
+}
+
+void on_three_peers(const std::function<void(Group&, Host&)>& program) {
+  Cluster cluster(0, 3);
+  cluster.world.window = 1 << 20;
+  for (int slot = 0; slot < 3; ++slot) cluster.start(slot, {}, program);
+  cluster.run();
+  EXPECT_TRUE(cluster.errors.empty()) << cluster.errors.begin()->second;
+}
+
+TEST(SimulatedStaging, CollectivesReadAndWriteInTheStreamsOrder) {
+  on_three_peers([](Group& group, Host& host) {
+    for (const std::size_t size : {0, 100, 3'000'001, 40'000}) {
+      const OnGpu in(host, ramp(size, 1 << group.rank()));
+      const OnGpu out(host, Values(size, -1));
+      group.allreduce(in.view(), out.view().data);
+      EXPECT_TRUE(out.get() == ramp(size, 7)) << size;
+      group.broadcast(in.view(), out.view().data, 1);
+      EXPECT_TRUE(out.get() == ramp(size, 2)) << size;
+
+      const OnGpu all(host, Values(3 * size, -1));
+      group.allgather(in.view(), [&](const Shape&) { return all.view().data; });
+      EXPECT_TRUE(all.get() ==
+                  group.allgather(std::span<const float>{ramp(size, 1 << group.rank())}))
+          << size;
+
+      group.atomic([&] { group.allreduce(in.view(), Op::max); });
+      group.allreduce(in.view());
+      EXPECT_TRUE(in.get() == ramp(size, 12)) << size;
+    }
+  });
+}
+
+TEST(SimulatedStaging, CpuAndGpuPeersEndWithTheSameBits) {
+  std::set<std::pair<std::uint64_t, Values>> ends;
+  on_three_peers([&](Group& group, Host& host) {
+    Values on_cpu = ramp(300'000, group.rank());
+    const OnGpu on_gpu(host, on_cpu);
+    const TensorView view = group.rank() == 1 ? TensorView(std::span{on_cpu}) : on_gpu.view();
+    DiLoCo run(group, view, {.sync_every = 1, .outer_warmup = 1});
+    for (const std::int64_t step : run.steps(3)) {
+      const Values next = ramp(on_cpu.size(), static_cast<int>(step) + group.rank());
+      kernels::copy(view.place, static_cast<std::byte*>(view.data),
+                    std::as_bytes(std::span{next}).data(), view.bytes());
+      run.step();
+      EXPECT_EQ(run.last_round()->contributors.size(), 3);
+    }
+    ends.emplace(run.fingerprint(), group.rank() == 1 ? on_cpu : on_gpu.get());
+  });
+  ASSERT_EQ(ends.size(), 1);
+  EXPECT_GT(ends.begin()->second[1000], 1000);
+}
+
+}  // namespace
+}  // namespace libatoll::sim
