@@ -1,5 +1,6 @@
 """Times Atoll on a GPU beside PyTorch: its kernels alone, and then the calls that users make."""
 
+import itertools
 import subprocess
 import sys
 
@@ -14,18 +15,15 @@ def main() -> None:
     )
     subprocess.run([sys.executable, HERE / "kernels/torch_recipe.py"], check=True)
 
-    table = []
-    for compression, target in ROUND_TARGETS.items():
-        [row] = measure(2, "diloco_round.py", "cuda", compression, "recipe")
-        table.append(["round", "124M", compression, *row.timing(target)])
+    rows = []
+    for size, compression in itertools.product((1, 2), ROUND_TARGETS):
+        [row] = measure(size, "diloco_round.py", "cuda", compression, "recipe")
+        rows.append((str(size), "round, 124M", compression, row))
     for row in measure(2, "allreduce.py", "cuda", *ALLREDUCE_TARGETS):
-        size = row.payload_bytes
-        table.append(
-            ["all-reduce", results.size(size), row.case, *row.timing(ALLREDUCE_TARGETS[size])]
-        )
-    header = ["call", "size", "case", "Atoll", "PyTorch", "ratio", "target"]
-    notes = ["PyTorch goes through Gloo. The targets are those for the CPU."]
-    results.print_table("Two peers with CUDA tensors", header, table, notes)
+        rows.append(("2", f"all-reduce, {results.size(row.payload_bytes)}", row.case, row))
+    table = [[peers, call, case, *row.ratio()] for peers, call, case, row in rows]
+    header = ["peers", "call", "case", "Atoll", "PyTorch", "ratio"]
+    results.print_table("CUDA tensors", header, table, ["PyTorch goes through Gloo."])
 
 
 if __name__ == "__main__":

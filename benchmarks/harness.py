@@ -30,6 +30,9 @@ class Contender:
 @contextlib.contextmanager
 def connect(scratch: Path) -> Iterator[atoll.Group]:
     """Opens Atoll's group, and a Gloo group on loopback with the same ranks."""
+    # Otherwise each thread that Gloo wakes preempts one that holds its lock, and a small all-reduce
+    # takes several times as long.
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     with atoll.connect() as group, torch.no_grad():
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
         store = f"file://{scratch / 'gloo'}"

@@ -18,11 +18,15 @@ class Row:
     atoll: Figure
     rival: Figure
 
-    def timing(self, target: float) -> list[str]:
-        """The cells under Atoll, the rival, "ratio" and "target"."""
-        ratio = self.rival.seconds / self.atoll.seconds
+    def ratio(self) -> list[str]:
+        """The cells under Atoll, the rival and "ratio"."""
         times = [duration(self.atoll.seconds), duration(self.rival.seconds)]
-        return [*times, f"{ratio:.2f}x", f"{target:g}x {verdict(ratio >= target)}"]
+        return [*times, f"{self.rival.seconds / self.atoll.seconds:.2f}x"]
+
+    def timing(self, target: float) -> list[str]:
+        """Those, and the one under "target"."""
+        met = self.rival.seconds >= target * self.atoll.seconds
+        return [*self.ratio(), f"{target:g}x {verdict(met)}"]
 
     def memory(self, unit: int) -> list[str]:
         """Atoll's and the rival's extra memory, in multiples of `unit` bytes."""

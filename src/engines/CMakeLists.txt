@@ -1,6 +1,7 @@
 target_sources(atoll PRIVATE
   device_engine.cc
-  stream/local_port.cc stream/memory_link.cc stream/network_link.cc stream/stream_engine.cc)
+  stream/local_port.cc stream/memory_link.cc stream/network_link.cc stream/ring_copier.cc
+  stream/stream_engine.cc)
 
 if(TARGET atoll_cuda)
   find_path(NCCL_INCLUDE_DIR nccl.h

@@ -18,8 +18,9 @@ class Link {
 
   /// Room for a payload of up to net::kMaxPayload bytes, or null if there is none yet.
   virtual std::byte* reserve(std::size_t bytes) = 0;
-  /// Sends what was written there. `header.bytes` is at most what was reserved.
-  virtual void send(const net::Header& header) = 0;
+  /// Sends `payload`, which is that room or is copied there. `header.bytes` is at most what was
+  /// reserved.
+  virtual void send(const net::Header& header, const std::byte* payload) = 0;
 
   /// The oldest frame, with its payload in `*payload`, or null. It stays until release().
   virtual const net::Header* peek(const std::byte** payload) = 0;

@@ -39,7 +39,7 @@ bool send(Wire& wire, std::size_t to, const Call& call, std::span<const std::byt
   std::memcpy(room, &head, sizeof(head));
   copy_bytes(room + sizeof(head), std::as_bytes(std::span{call.shape}));
   copy_bytes(room + offset, payload);
-  wire.send(to, 0, offset + payload.size());
+  wire.send(to, 0, {room, offset + payload.size()});
   return true;
 }
 

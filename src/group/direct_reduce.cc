@@ -1,7 +1,6 @@
 #include "group/direct_reduce.h"
 
 #include <algorithm>
-#include <cstring>
 
 #include "group/transfer.h"
 #include "kernels/reduce.h"
@@ -92,7 +91,8 @@ class DirectReduce {
     inputs_.clear();
     for (std::size_t rank = 0; rank < size_; ++rank) {
       if (!contributes_[rank]) continue;
-      inputs_.push_back(rank == self_ ? reduction_.lend(next_own_) : peers_[rank].held);
+      inputs_.push_back(rank == self_ ? reduction_.contribution(next_own_, nullptr)
+                                      : peers_[rank].held);
     }
     reduction_.combine(next_own_, inputs_);
     for_others([&](std::size_t rank) {
@@ -108,18 +108,16 @@ class DirectReduce {
     bool moved = false;
     for (; peer.result_out < next_own_; peer.result_out += size_) {
       const std::size_t bytes = reduction_.bytes(peer.result_out);
-      std::byte* room = wire_.reserve(to, bytes);
-      if (room == nullptr) return moved;
-      std::memcpy(room, reduction_.result(peer.result_out), bytes);
-      wire_.send(to, result_part(peer.result_out), bytes);
+      if (wire_.reserve(to, bytes) == nullptr) return moved;
+      wire_.send(to, result_part(peer.result_out), {reduction_.result(peer.result_out), bytes});
       moved = true;
     }
     if (peer.contribution_out >= chunks_) return moved;
     const std::size_t bytes = reduction_.bytes(peer.contribution_out);
     std::byte* room = wire_.reserve(to, bytes);
     if (room == nullptr) return moved;
-    reduction_.produce(peer.contribution_out, room);
-    wire_.send(to, contribution_part(peer.contribution_out), bytes);
+    wire_.send(to, contribution_part(peer.contribution_out),
+               {reduction_.contribution(peer.contribution_out, room), bytes});
     peer.contribution_out += size_;
     return true;
   }
@@ -155,10 +153,7 @@ class ArrayReduction final : public Reduction {
   std::size_t bytes(std::size_t chunk) const override {
     return std::min(stride_, total_ - chunk * stride_);
   }
-  void produce(std::size_t chunk, std::byte* to) override {
-    std::memcpy(to, lend(chunk), bytes(chunk));
-  }
-  const std::byte* lend(std::size_t chunk) override {
+  const std::byte* contribution(std::size_t chunk, std::byte* /*room*/) override {
     pace_.need({in_ + chunk * stride_, bytes(chunk)});
     return in_ + chunk * stride_;
   }

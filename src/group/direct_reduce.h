@@ -17,9 +17,9 @@ class Reduction {
   virtual std::size_t chunks() const = 0;
   virtual std::size_t bytes(std::size_t chunk) const = 0;
 
-  /// This peer's contribution: written for another peer, or lent until the next combine() returns.
-  virtual void produce(std::size_t chunk, std::byte* to) = 0;
-  virtual const std::byte* lend(std::size_t chunk) = 0;
+  /// This peer's contribution, made in `room` or from where it lies. With no room, it need last
+  /// only until the next call.
+  virtual const std::byte* contribution(std::size_t chunk, std::byte* room) = 0;
 
   /// Makes the result from the contributions, which are in rank order.
   virtual void combine(std::size_t chunk, std::span<const std::byte* const> contributions) = 0;

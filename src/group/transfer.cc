@@ -1,7 +1,6 @@
 #include "group/transfer.h"
 
 #include <algorithm>
-#include <cstring>
 
 #include "base/bytes.h"
 #include "kernels/reduce.h"
@@ -19,10 +18,10 @@ void copy_part(std::byte* to, std::span<const std::byte> from, std::size_t total
 }
 
 Outgoing Outgoing::of(std::size_t to, std::span<const std::byte> bytes, Pace& pace) {
-  return {to, bytes.size(), [bytes, &pace](std::size_t offset, std::span<std::byte> chunk) {
-            pace.need(bytes.subspan(offset, chunk.size()));
-            std::memcpy(chunk.data(), bytes.data() + offset, chunk.size());
-            return true;
+  return {to, bytes.size(), [bytes, &pace](std::size_t offset, std::span<std::byte> room) {
+            const auto chunk = bytes.subspan(offset, room.size());
+            pace.need(chunk);
+            return chunk;
           }};
 }
 
@@ -53,7 +52,7 @@ void transfer(Wire& wire, std::span<const Outgoing> outgoing, std::span<const In
     const std::size_t bytes = std::min(net::kChunkBytes, out.bytes - offset);
     std::byte* room = wire.reserve(out.to, bytes);
     if (room == nullptr) return false;
-    wire.send(out.to, offset, out.fill(offset, {room, bytes}) ? bytes : 0);
+    wire.send(out.to, offset, out.chunk(offset, {room, bytes}));
     offset += bytes;
     return true;
   };

@@ -12,8 +12,8 @@ namespace libatoll {
 struct Outgoing {
   std::size_t to;
   std::size_t bytes;
-  /// Fills a chunk. It may return false for one that is all zeros, which then takes no bandwidth.
-  std::function<bool(std::size_t offset, std::span<std::byte> chunk)> fill;
+  /// Gives a chunk, in `room` or from where it lies. An empty one stands for zeros.
+  std::function<std::span<const std::byte>(std::size_t offset, std::span<std::byte> room)> chunk;
 
   static Outgoing of(std::size_t to, std::span<const std::byte> bytes, Pace& pace = Pace::none());
 };

@@ -53,11 +53,11 @@ std::byte* Wire::reserve(std::size_t to, std::size_t bytes) {
   return room;
 }
 
-void Wire::send(std::size_t to, std::uint64_t part, std::size_t bytes) {
-  tag_.bytes = static_cast<std::uint32_t>(bytes);
+void Wire::send(std::size_t to, std::uint64_t part, std::span<const std::byte> payload) {
+  tag_.bytes = static_cast<std::uint32_t>(payload.size());
   tag_.part = part;
-  ends_[to].link->send(tag_);
-  bytes_sent_ += sizeof(tag_) + bytes;
+  ends_[to].link->send(tag_, payload.data());
+  bytes_sent_ += sizeof(tag_) + payload.size();
 }
 
 // Views and attempts draw their epochs from one counter. No round that needs this peer can have

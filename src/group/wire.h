@@ -40,7 +40,8 @@ class Wire {
 
   /// Room for a payload, or null if there is none yet.
   std::byte* reserve(std::size_t to, std::size_t bytes);
-  void send(std::size_t to, std::uint64_t part, std::size_t bytes);
+  /// The payload is in that room, or is copied there.
+  void send(std::size_t to, std::uint64_t part, std::span<const std::byte> payload);
   /// The next frame, which stays valid until release().
   std::optional<Received> peek(std::size_t from);
   void release(std::size_t from) { ends_[from].link->release(); }

@@ -51,7 +51,7 @@ void Frozen::donate(Wire& wire, std::span<const std::size_t> fetchers) {
   for (std::size_t i = 0; i < views_.size(); ++i) {
     const auto fill = [&view = views_[i]](std::size_t offset, std::span<std::byte> chunk) {
       kernels::copy(view.place, chunk.data(), bytes_of(view) + offset, chunk.size());
-      return true;
+      return chunk;
     };
     outgoing.clear();
     for (std::size_t k = 0; k < fetchers.size(); ++k) {

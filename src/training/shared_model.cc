@@ -124,8 +124,9 @@ void SharedModel::transfer_state(Wire& wire, const coordinator::Begin& begin) {
     // The momentum is all zeros for a run's first rounds.
     const auto fill = [this](std::size_t offset, std::span<std::byte> chunk) {
       replica_->read_state(offset, chunk);
-      return chunk[0] != std::byte{} ||
-             std::memcmp(&chunk[0], &chunk[0] + 1, chunk.size() - 1) != 0;
+      const bool zeros = chunk[0] == std::byte{} &&
+                         std::memcmp(chunk.data(), chunk.data() + 1, chunk.size() - 1) == 0;
+      return chunk.first(zeros ? 0 : chunk.size());
     };
     std::vector<Outgoing> outgoing;
     outgoing.reserve(fetchers.size());

@@ -20,13 +20,11 @@ class Updates final : public Reduction {
   std::size_t bytes(std::size_t chunk) const override { return replica_.chunk_bytes(chunk); }
 
   /// Throws the Verdict on a bad update.
-  void produce(std::size_t chunk, std::byte* to) override {
+  const std::byte* contribution(std::size_t chunk, std::byte* room) override {
+    std::byte* const to = room != nullptr ? room : own_.data();
     if (const Verdict verdict = replica_.encode(chunk, to); verdict != Verdict::ok)
       throw Verdict{verdict};
-  }
-  const std::byte* lend(std::size_t chunk) override {
-    produce(chunk, own_.data());
-    return own_.data();
+    return to;
   }
   void combine(std::size_t chunk, std::span<const std::byte* const> updates) override {
     replica_.combine(chunk, updates, weights_);

@@ -36,13 +36,15 @@ TEST(MemoryLink, DeliversFramesOfAnySizeInOrderAndWakesBothEnds) {
   };
 
   const std::jthread sending([&] {
+    std::vector<std::byte> elsewhere(net::kMaxPayload + 64);
     std::mt19937 random(1);
     for (std::uint64_t i = 0; i < kFrames; ++i) {
       const std::size_t bytes = random_size(random);
-      std::fill_n(await(sender_bell, [&] { return sender.reserve(bytes); }), bytes,
-                  static_cast<std::byte>(i));
-      sender.send(
-          {.bytes = static_cast<std::uint32_t>(bytes), .kind = net::Kind::round, .part = i});
+      std::byte* const room = await(sender_bell, [&] { return sender.reserve(bytes); });
+      std::byte* const payload = i % 2 == 0 ? room : elsewhere.data() + i % 64;
+      std::fill_n(payload, bytes, static_cast<std::byte>(i));
+      sender.send({.bytes = static_cast<std::uint32_t>(bytes), .kind = net::Kind::round, .part = i},
+                  payload);
     }
   });
 

@@ -76,7 +76,9 @@ std::byte* MemoryLink::reserve(std::size_t bytes) {
   return reinterpret_cast<std::byte*>(&header_at(out_)) + kLine;
 }
 
-void MemoryLink::send(const net::Header& header) {
+void MemoryLink::send(const net::Header& header, const std::byte* payload) {
+  std::byte* const room = reinterpret_cast<std::byte*>(&header_at(out_)) + kLine;
+  if (payload != room) copier_.copy(room, {payload, header.bytes});
   header_at(out_) = header;
   out_.own += record_bytes(header.bytes);
   out_.control->written.store(out_.own, std::memory_order_release);

@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "engines/engine.h"
+#include "engines/stream/ring_copier.h"
 #include "net/real/shared_memory.h"
 
 namespace libatoll::engines {
@@ -19,7 +20,7 @@ class MemoryLink final : public Link {
   MemoryLink(std::unique_ptr<net::SharedMemory> memory, net::Fd their_bell, bool first);
 
   std::byte* reserve(std::size_t bytes) override;
-  void send(const net::Header& header) override;
+  void send(const net::Header& header, const std::byte* payload) override;
   const net::Header* peek(const std::byte** payload) override;
   void release() override;
   bool closed() const override { return closed_; }
@@ -45,6 +46,7 @@ class MemoryLink final : public Link {
   std::size_t capacity_;
   Ring out_;
   Ring in_;
+  RingCopier copier_;
   std::atomic<bool> closed_ = false;
 };
 

@@ -1,5 +1,7 @@
 #include "engines/stream/network_link.h"
 
+#include "base/bytes.h"
+
 namespace libatoll::engines {
 namespace {
 
@@ -36,8 +38,10 @@ std::byte* NetworkLink::reserve(std::size_t bytes) {
   return reserved_.payload().data();
 }
 
-void NetworkLink::send(const net::Header& header) {
+void NetworkLink::send(const net::Header& header, const std::byte* payload) {
   reserved_.header() = header;
+  std::byte* const room = reserved_.payload().data();
+  if (payload != room) copy_bytes(room, {payload, header.bytes});
   unsent_ += footprint(reserved_);
   const std::lock_guard lock(mutex_);
   if (outgoing_.empty()) env_.post([self = shared_from_this()] { self->flush(); });

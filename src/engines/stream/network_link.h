@@ -22,7 +22,7 @@ class NetworkLink final : public Link, public std::enable_shared_from_this<Netwo
       : env_(env), channel_(channel), pool_(std::move(pool)) {}
 
   std::byte* reserve(std::size_t bytes) override;
-  void send(const net::Header& header) override;
+  void send(const net::Header& header, const std::byte* payload) override;
   const net::Header* peek(const std::byte** payload) override;
   void release() override;
   bool closed() const override { return closed_; }
