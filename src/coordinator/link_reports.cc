@@ -9,7 +9,8 @@ namespace libatoll::coordinator {
 
 void LinkReports::add(PeerId from, const Broken& broken) {
   if (broken.peer == from || !roster_.has(broken.peer)) return;
-  if (!reports_.try_emplace(std::minmax(from, broken.peer), probes_ + 1, broken.reason).second)
+  if (!reports_.try_emplace(std::minmax(from, broken.peer), probes_ + 1, broken.peer, broken.reason)
+           .second)
     return;
   ++probes_;
   roster_.send(from, Probe{probes_});
@@ -24,16 +25,19 @@ void LinkReports::advance(const std::function<bool(PeerId)>& holds_model) {
     if (reports_.empty()) return answered_.clear();
 
     std::map<PeerId, int> counts;
+    std::set<PeerId> accused;
     for (const auto& [ends, link] : reports_) {
       if (std::min(answered_[ends.first], answered_[ends.second]) < link.probe) return;
       ++counts[ends.first];
       ++counts[ends.second];
+      accused.insert(link.accused);
     }
-    // On a tie, the peer that the run will miss least: one outside the view, then the newest.
-    const PeerId worst = std::ranges::max_element(counts, {}, [&](const auto& count) {
-                           return std::tuple{!holds_model(count.first), count.second,
-                                             !roster_.at(count.first).in_view, count.first};
-                         })->first;
+    // A peer that was frozen for a while is never the first to notice that its links are gone.
+    const auto blame = [&](const std::pair<const PeerId, int>& count) {
+      const auto [id, links] = count;
+      return std::tuple{!holds_model(id), links, !roster_.at(id).in_view, accused.contains(id), id};
+    };
+    const PeerId worst = std::ranges::max_element(counts, {}, blame)->first;
     const auto& [ends, link] = *std::ranges::find_if(reports_, [&](const auto& report) {
       return report.first.first == worst || report.first.second == worst;
     });

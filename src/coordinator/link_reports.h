@@ -25,6 +25,7 @@ class LinkReports {
  private:
   struct Link {
     std::uint64_t probe;
+    PeerId accused;  // By the end that reported first.
     std::string reason;
   };
 

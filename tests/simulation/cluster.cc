@@ -61,7 +61,10 @@ void Cluster::inject_fault() {
   };
 
   // The first three are over too soon to cost anything.
-  switch (world.between(0, 9)) {
+  const std::int64_t kind = world.between(0, 9);
+  log::debug("fault {} hits p{} and p{} at {:.3f} s", kind, slot, other_slot,
+             net::seconds(world.now()));
+  switch (kind) {
     case 0:
       return one.freeze(silence / 8);
     case 1:
