@@ -33,8 +33,6 @@ def check_all(group, shape, dtype, op, root):
 
 @pytest.mark.parametrize("size", [1, 2, 3, 5, 7])
 def test_every_collective_works_at_every_size(peers, transport, size):
-    """Scenario T5."""
-
     def peer(group):
         for count in (0, 1, size - 1, 1000, 32_769, 700_001):
             check_all(group, (count,), "float32", "sum", count % size)
@@ -127,8 +125,6 @@ def test_allgather_joins_different_lengths(peers):
     ],
 )
 def test_disagreement_is_a_mismatch_on_every_peer_and_the_group_goes_on(peers, odd, words):
-    """Scenario T1."""
-
     def peer(group):
         x = np.ones((2, 2), "f4")
         with pytest.raises(atoll.Mismatch) as caught:
@@ -166,8 +162,6 @@ def layouts(base):
 
 @pytest.mark.parametrize("convert", [lambda x: x, lambda x: x.numpy()], ids=["torch", "numpy"])
 def test_values_go_by_logical_index_whatever_the_layout(peers, convert):
-    """Scenario T2."""
-
     def peer(group):
         base = torch.arange(120.0).reshape(2, 3, 4, 5)
         for i in range(4):
@@ -223,7 +217,6 @@ def test_writing_in_place_is_seen_by_autograd(peers):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
 def test_a_mean_neither_overflows_nor_flushes(peers, dtype):
-    """Scenario T3."""
     info = torch.finfo(dtype)
 
     def peer(group):

@@ -47,7 +47,6 @@ def test_the_warm_up_is_plain_averaging_for_300_steps():
 
 
 def test_a_short_closing_round_moves_by_its_own_steps(peers):
-    """Scenario R1."""
     for seen in peers(2, lambda group: walk(21, sync_every=10, **EXACT)):
         assert len(seen) == 3
         assert seen[2] - seen[1] == pytest.approx(1, abs=1e-5)
@@ -128,8 +127,6 @@ def test_shared_shows_the_last_commit_and_restores_local_work():
 
 @pytest.mark.parametrize(("dtype", "huge"), [("f4", 3e38), ("f2", 6e4)])
 def test_an_update_that_would_overflow_is_rejected_and_named(peers, dtype, huge):
-    """Scenario R2."""
-
     def peer(group):
         with atoll.DiLoCo(np.zeros(300_000, dtype), sync_every=1, **EXACT) as run:
             local = run.params + 1
@@ -149,8 +146,6 @@ def test_an_update_that_would_overflow_is_rejected_and_named(peers, dtype, huge)
 def test_rounds_with_no_usable_update_change_nothing_warn_and_then_raise(
     peers, capfd, by, weight, why
 ):
-    """Scenario M10."""
-
     def peer(group):
         with pytest.raises(atoll.Error, match=f"3 rounds in a row.*{why}"):
             with atoll.DiLoCo(np.ones(3), sync_every=1, weight=weight, **EXACT) as run:
@@ -231,8 +226,6 @@ def test_parameters_that_change_form_are_an_error():
 
 
 def test_an_update_whose_momentum_would_overflow_later_is_rejected_now(peers):
-    """Scenario R2."""
-
     def peer(group):
         rejected = []
         with atoll.DiLoCo(np.zeros(1, "f2"), sync_every=1, **EXACT) as run:

@@ -34,7 +34,7 @@ def count_up(steps, by=1.0, size=3, before_step=lambda run, step: None, **option
 @pytest.mark.parametrize("victim", [0, 2])
 @pytest.mark.parametrize("fraction", [0, 0.2, 0.4, 0.6, 0.8, 1])
 def test_survivors_keep_their_work_wherever_a_kill_lands(peers, transport, victim, fraction):
-    """Scenario F1. The silence outlasts the test, so survivors cannot be waiting for a timeout. The
+    """The silence outlasts the test, so survivors cannot be waiting for a timeout. The
     simulator tries every message, and checks the time."""
     together = Barrier(3)
 
@@ -63,7 +63,7 @@ def test_survivors_keep_their_work_wherever_a_kill_lands(peers, transport, victi
 
 
 def test_the_last_peer_trains_on_and_admits_a_newcomer(serve, transport):
-    """Scenario F10. The newcomer needs the momentum too, or it would drift."""
+    """The newcomer needs the momentum too, or it would drift."""
     alone = Event()
 
     def peer(group):
@@ -91,7 +91,7 @@ def test_the_last_peer_trains_on_and_admits_a_newcomer(serve, transport):
 
 @pytest.mark.parametrize("early", [0, 2])
 def test_an_early_leavers_work_counts_and_the_rest_reach_the_end(peers, early):
-    """Scenarios M6 and R3. Eleven steps are no multiple of four, and one peer has data for five."""
+    """Eleven steps are no multiple of four, and one peer has data for five."""
 
     def peer(group):
         with atoll.DiLoCo(np.zeros(1), sync_every=4, **MEAN) as run:
@@ -119,7 +119,6 @@ def test_changes_after_the_last_step_are_committed_too(peers):
 
 
 def test_a_connected_peer_that_misses_every_round_still_gets_the_final_model(serve):
-    """Scenario R3."""
     connected = Event()
     coordinator = serve()
 
@@ -139,7 +138,7 @@ def test_a_connected_peer_that_misses_every_round_still_gets_the_final_model(ser
 
 
 def test_a_peer_that_cannot_get_the_model_raises(serve):
-    """Scenario R3. It must never pass its own fresh weights off as the run's."""
+    """It must never pass its own fresh weights off as the run's."""
     trained = Event()
 
     def founder(group):
@@ -210,7 +209,7 @@ def test_a_peer_that_cannot_be_reached_is_removed_and_told_why(serve):
 
 @pytest.mark.parametrize("loop", ["plain", "steps", "stop", "break"])
 def test_peers_that_end_together_agree_although_one_skipped_steps(peers, loop):
-    """Scenario M5. The skipping peer's loop ends in the round before the other's does."""
+    """The skipping peer's loop ends in the round before the other's does."""
 
     def peer(group):
         with atoll.DiLoCo(np.zeros(1), sync_every=5, **MEAN) as run:

@@ -33,8 +33,6 @@ def hand_written_diloco(size, rounds, sync_every):
 
 @pytest.mark.parametrize("size", [1, 3, 4])
 def test_it_matches_a_hand_written_diloco_from_different_seeds(peers, transport, size):
-    """Scenario M1 too."""
-
     def peer(group):
         model = make_model(seed=group.slot)
         optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
@@ -74,7 +72,7 @@ def train(model, steps=6, optimizer=None, **options):
     ],
 )
 def test_the_odd_peer_is_refused_and_the_run_goes_on(peers, change, options, words):
-    """Scenario M2. The odd one has the lowest slot, so only the majority can tell."""
+    """The odd one has the lowest slot, so only the majority can tell."""
 
     def peer(group):
         model = make_model()
@@ -105,8 +103,6 @@ class Adapted(nn.Module):
 
 
 def test_frozen_tied_and_unused_parameters(peers):
-    """Scenario M3."""
-
     def peer(group):
         torch.manual_seed(0)
         model = Adapted()
@@ -128,7 +124,7 @@ def test_frozen_tied_and_unused_parameters(peers):
 
 
 def test_frozen_parameters_that_are_already_equal_are_not_sent(peers):
-    """Scenario M3. Only a TLS link's bytes show in the kernel's count of what a process wrote."""
+    """Only a TLS link's bytes show in the kernel's count of what a process wrote."""
 
     def written():
         with open("/proc/self/io") as io:
@@ -166,8 +162,6 @@ def test_unfreezing_a_parameter_is_an_error_and_not_a_silent_drift():
 
 
 def test_buffers_are_averaged_without_momentum_and_constants_are_left_alone(peers):
-    """Scenario M4."""
-
     def peer(group):
         model = nn.Sequential(nn.BatchNorm1d(8, momentum=1.0), nn.Linear(8, 1))
         model.register_buffer("mask", torch.tensor([0, -torch.inf, torch.nan, -0.0]))
@@ -220,8 +214,6 @@ def test_peers_may_lay_their_parameters_out_differently(peers):
 
 @pytest.mark.parametrize("skipped", [{3}, {0, 1, 2, 3, 4, 5}], ids=["one", "more-than-a-round"])
 def test_amp_skipping_steps_on_one_peer_keeps_rounds_aligned(peers, skipped):
-    """Scenario M5."""
-
     def peer(group):
         model = make_model()
         optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
@@ -249,8 +241,6 @@ def test_amp_skipping_steps_on_one_peer_keeps_rounds_aligned(peers, skipped):
 
 
 def test_accumulation_and_several_optimizers_count_whole_steps(peers):
-    """Scenario M5."""
-
     def peer(group):
         model = make_model()
         scale = nn.Parameter(torch.ones(()))
@@ -280,7 +270,7 @@ def test_accumulation_and_several_optimizers_count_whole_steps(peers):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_updates_too_small_for_the_parameters_dtype_add_up(peers, dtype):
-    """Scenario M8. One peer of four moves by one unit in the last place: a quarter each round."""
+    """One peer of four moves by one unit in the last place: a quarter each round."""
     unit = torch.finfo(dtype).eps
 
     def peer(group):
@@ -298,8 +288,6 @@ def test_updates_too_small_for_the_parameters_dtype_add_up(peers, dtype):
 
 @pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.Adagrad])
 def test_a_peer_with_nan_is_left_out_repaired_and_contributes_again(peers, kind):
-    """Scenario M9."""
-
     def peer(group):
         model = make_model()
         optimizer = kind(model.parameters(), lr=1e-2)
@@ -350,7 +338,7 @@ def test_shared_swaps_in_the_committed_model_and_an_exception_commits_nothing(pe
 
 @pytest.mark.parametrize("user_steps_it", [True, False])
 def test_a_joiners_first_step_uses_the_runs_rate(serve, user_steps_it):
-    """Scenarios M7 and F10: the founder trains alone until the newcomer is in."""
+    """The founder trains alone until the newcomer is in."""
 
     def peer(group):
         warnings.simplefilter("error")

@@ -52,8 +52,6 @@ def hold_stream(cycles=200_000_000):
 @needs_gpu
 @pytest.mark.parametrize("size", [1, 2, 3])
 def test_every_collective_dtype_and_layout_agrees_with_the_cpu(peers, engine, size):
-    """Scenarios T1 to T3 and T5."""
-
     def peer(group):
         take_gpu(group)
         torch.manual_seed(group.rank)

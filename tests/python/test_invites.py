@@ -1,4 +1,4 @@
-"""Who gets in. Scenario F13."""
+"""Who gets in."""
 
 import base64
 import contextlib

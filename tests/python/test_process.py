@@ -23,8 +23,6 @@ def share_of_a_core(wait):
 
 
 def test_an_idle_or_waiting_peer_uses_under_a_hundredth_of_a_core(peers, transport):
-    """Scenario T6."""
-
     def peer(group):
         group.barrier()
         if group.rank == 0:
@@ -47,7 +45,6 @@ def test_an_idle_or_waiting_peer_uses_under_a_hundredth_of_a_core(peers, transpo
     ids=["allreduce", "heal", "atomic", "DiLoCo"],
 )
 def test_ctrl_c_interrupts_a_wait_within_a_second_and_the_group_can_heal(peers, call):
-    """Scenario T6."""
     interrupted = Event()
 
     def peer(group):
@@ -96,8 +93,6 @@ class Items(torch.utils.data.Dataset):
 
 
 def test_data_loader_workers_neither_use_nor_close_the_group(peers, transport):
-    """Scenario T7."""
-
     def peer(group):
         loader = torch.utils.data.DataLoader(
             Items(group), num_workers=2, multiprocessing_context="fork"
@@ -108,7 +103,7 @@ def test_data_loader_workers_neither_use_nor_close_the_group(peers, transport):
 
 
 def test_a_child_does_not_keep_its_dead_parent_looking_alive(serve, transport):
-    """Scenario T7. The silence outlasts the test, so only a closed connection can end it."""
+    """The silence outlasts the test, so only a closed connection can end it."""
     child = Value("i")
 
     def parent(group):
@@ -133,7 +128,7 @@ def test_a_child_does_not_keep_its_dead_parent_looking_alive(serve, transport):
 
 
 def test_a_script_may_end_without_closing_its_group(tmp_path):
-    """Scenario T7. A forked child that ends normally runs the exit handlers too."""
+    """A forked child that ends normally runs the exit handlers too."""
     script = tmp_path / "script.py"
     script.write_text(
         "import contextlib, os, sys, threading, atoll\n"
@@ -213,7 +208,7 @@ def test_an_environment_that_cannot_work_is_an_error(variable, value, error, wor
 
 
 def test_nothing_is_bound_to_the_installed_pytorch():
-    """Scenario T8: nothing links against it, and the package works without it."""
+    """Nothing links against it, and the package works without it."""
     for binary in (atoll._core.__file__, ATOLL):
         needed = subprocess.check_output(
             ["readelf", "--dynamic", "--dyn-syms", "--wide", binary], text=True

@@ -165,7 +165,6 @@ def test_the_cpp_example_runs_alone_and_under_launch():
 
 
 def test_a_spawned_worker_that_connects_does_not_take_its_parents_place(script):
-    """Scenario T7."""
     path = script(
         "import multiprocessing\n"
         "group = atoll.connect()\n"
@@ -182,7 +181,6 @@ def test_a_spawned_worker_that_connects_does_not_take_its_parents_place(script):
 
 
 def test_a_daemon_thread_in_a_call_does_not_spoil_the_exit(script):
-    """Scenario T7."""
     path = script(
         "import contextlib, threading\n"
         "group = atoll.connect()\n"

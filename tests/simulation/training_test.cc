@@ -180,7 +180,6 @@ TEST(SimulatedTraining, OneSeedGivesOneHistory) {
   EXPECT_NE(train_through_faults(13), train_through_faults(28));
 }
 
-// Scenario F1.
 TEST(SimulatedTraining, SurvivorsFinishPromptlyWhereverAKillLands) {
   const auto train = [](std::int64_t kill_at) {
     Cluster cluster(1, 3);
