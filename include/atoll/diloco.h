@@ -63,7 +63,7 @@ struct DiLoCoOptions {
   double weight = 1;
   std::function<void(DiLoCo&)> on_round;
   /// Whether a GPU model's shared copy and momentum live in pinned host memory. By default they do
-  /// if they would take more than half of the GPU's free memory.
+  /// unless the GPU has ample room for them.
   std::optional<bool> offload;
 };
 
@@ -111,6 +111,9 @@ class DiLoCo {
   /// The two halves of that. No step or round may come between them.
   void swap_in_shared();
   void swap_out_shared();
+
+  /// Whether the trained tensors differ from the last committed model.
+  bool parameters_moved();
 
   Group& group();
   int slot() const;

@@ -1,13 +1,13 @@
 """DiLoCo for parameters that are plain arrays."""
 
 import contextlib
+import warnings
 from collections.abc import Callable, Iterator
 from itertools import zip_longest
 from typing import Any, Literal
 
 from atoll import _core, _tree
 from atoll._arrays import framework_of
-from atoll.errors import Error
 from atoll.group import Group
 from atoll.run import Compression, Run
 
@@ -65,9 +65,10 @@ class DiLoCo(Run):
             leaves = dict(_tree.flatten(params))
             trained = [path for path, role in self._roles if role == _core.Role.trained]
             if all(path in outdated and leaves.get(path) is outdated[path] for path in trained):
-                raise Error(
-                    "step() was given arrays that the shared model has replaced. Go on from "
-                    "run.params, and from what step() gives back"
+                warnings.warn(
+                    "step() was given arrays that the shared model has replaced. Unless you copied "
+                    "run.params into them, the peers are not syncing",
+                    stacklevel=2,
                 )
         self.params = params
         self._core.step()

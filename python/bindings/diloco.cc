@@ -121,6 +121,7 @@ void bind_diloco(nb::module_& module) {
       .def("abandon", on_run(&DiLoCo::abandon), Unlocked())
       .def("swap_in_shared", on_run(&DiLoCo::swap_in_shared), Unlocked())
       .def("swap_out_shared", on_run(&DiLoCo::swap_out_shared), Unlocked())
+      .def("parameters_moved", on_run(&DiLoCo::parameters_moved), Unlocked())
       .def("next_step", on_run(&DiLoCo::next_step), "total"_a)
       .def("stop", on_run(&DiLoCo::stop))
       .def("log", on_run(&DiLoCo::log), "key"_a, "value"_a)

@@ -183,7 +183,10 @@ int launch(const LaunchOptions& options) {
   suggest("OMP_NUM_THREADS",
           std::to_string(std::max<std::size_t>(usable_cores() / options.peers, 1)));
   suggest("PYTHONUNBUFFERED", "1");
-  suggest("NCCL_SOCKET_IFNAME", "lo");
+  // Clusters often export another interface. Unless NCCL was named, it must open no port on one.
+  const char* engine =
+      options.engine.empty() ? std::getenv("ATOLL_ENGINE") : options.engine.c_str();
+  if (engine == nullptr || *engine == '\0') environment["NCCL_SOCKET_IFNAME"] = "lo";
   const std::vector<std::string> gpus = visible_gpus();
 
   Peers peers(coordinator);

@@ -11,8 +11,8 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Contact, addresses, fingerprint, host, local_
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Member, id, name, slot, contact)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Position, view, sequence)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Report, run, spec, fingerprint, usable, on_device, has_work,
-                                   full, steps, cursor, weight, leaving, unsure, stopped, metrics,
-                                   changed_buffers)
+                                   full, steps, cursor, weight, leaving, unsure, patient, stopped,
+                                   metrics, changed_buffers)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Record, number, step, cursor, contributors, rejected, metrics)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Hello, version, secret, name, contact)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Enter, ticket, purpose, at, report)

@@ -65,6 +65,7 @@ struct Report {
   double weight = 1;
   bool leaving = false;
   bool unsure = false;   ///< It leaves, and its cursor may be behind for steps that it skipped.
+  bool patient = false;  ///< It leaves, but would wait for others to reach its cursor.
   bool stopped = false;  ///< It leaves on request, before its end.
   std::map<std::string, double> metrics;
   std::vector<std::uint32_t> changed_buffers;

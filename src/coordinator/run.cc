@@ -175,7 +175,8 @@ void Run::commit() {
   bool reached_end = false;
   for (const auto* one : survivors) {
     const Report& report = one->report;
-    if (report.leaving && !(slowest && (report.unsure || report.cursor >= *slowest))) {
+    if (report.leaving &&
+        !(slowest && (report.unsure || (report.patient && report.cursor >= *slowest)))) {
       members_.erase(one->id);
       released_.insert(one->id);
       reached_end |= !report.stopped;

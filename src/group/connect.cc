@@ -138,10 +138,10 @@ std::shared_ptr<Session> open_session(const ConnectOptions& options) {
   if (!advertise.empty()) session.advertise = net::Address::parse(advertise, "ATOLL_ADVERTISE");
   session.invite = find_invite(*env, invite, options);
   // A run whose coordinator only this host can reach needs no open port.
-  if (listen.empty() && advertise.empty() &&
-      std::ranges::all_of(session.invite->addresses, &net::Address::is_loopback)) {
-    session.listen.host = "127.0.0.1";
-  }
+  const bool one_host = std::ranges::all_of(session.invite->addresses, &net::Address::is_loopback);
+  if (one_host && listen.empty() && advertise.empty()) session.listen.host = "127.0.0.1";
+  if (!one_host && session.nccl == DeviceLinks::Use::if_possible)
+    session.nccl = DeviceLinks::Use::never;
   auto local = options.shared_memory ? std::make_unique<engines::LocalPort>(*env) : nullptr;
   return Session::open(env, std::move(session), std::move(local));
 }

@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <array>
+#include <optional>
 #include <set>
+#include <typeinfo>
 
 #include "atoll/error.h"
 #include "base/hash.h"
@@ -16,6 +18,7 @@ using Transfer = engines::Communicator::Transfer;
 
 // About the most device memory that a reduction borrows.
 constexpr std::size_t kMostScratch = 256 << 20;
+constexpr std::size_t kAlignment = 256;
 // NCCL notices a dead peer about when the coordinator does, and only the coordinator can name it.
 constexpr auto kTimeToExplain = std::chrono::seconds(2);
 
@@ -63,26 +66,48 @@ bool DeviceLinks::run(Wire& wire, const Place& place, bool all_linked,
     queue();
     return true;
   }
+  bool usable = all_linked;
+  std::optional<std::string> failure;
   try {
-    if (!all_linked && !connect(wire, place.gpu)) return false;
-    queue();
-    await_stream(wire, place);
-    // NCCL may still be sending for a kernel that has ended, so no peer may leave before all are
-    // done.
-    share(wire, std::byte{});
+    usable = usable || connect(wire, place);
+    if (usable) {
+      queue();
+      await_stream(wire, place);
+      // NCCL may still be sending for a kernel that has ended, so none may leave before all are
+      // done.
+      share(wire, std::byte{});
+    }
+  } catch (const Error& error) {
+    reset();
+    if (typeid(error) != typeid(Error)) throw;
+    failure = error.what();
   } catch (...) {
     reset();
     throw;
   }
-  return true;
+  if (!failure) return usable;
+
+  const net::Duration deadline = wire.now() + kTimeToExplain;
+  await(wire, [&] { return wire.now() > deadline; });
+  give_up();
+  throw Failed(*failure);
 }
 
-bool DeviceLinks::connect(Wire& wire, int gpu) {
+void DeviceLinks::fit_scratch(const Place& place, std::size_t bytes) {
+  if (bytes <= scratch_bytes_) return;
+  bytes = std::max(bytes, std::min(2 * scratch_bytes_, kMostScratch));
+  scratch_.reset();
+  scratch_bytes_ = 0;
+  scratch_ = kernels::allocate_scratch(place, bytes);
+  scratch_bytes_ = bytes;
+}
+
+bool DeviceLinks::connect(Wire& wire, const Place& place) {
   reset();
-  if (std::exchange(gpu_, gpu) != gpu) scratch_bytes_ = 0;
+  if (std::exchange(gpu_, place.gpu) != place.gpu) scratch_bytes_ = 0;
   const engines::DeviceEngine& engine = engines::load_nccl();
 
-  const std::string key = engine.device_key(gpu);
+  const std::string key = engine.device_key(place.gpu);
   const std::vector devices = share(wire, hash(std::as_bytes(std::span{key})));
   if (std::set(devices.begin(), devices.end()).size() < devices.size()) {
     if (required_)
@@ -95,27 +120,52 @@ bool DeviceLinks::connect(Wire& wire, int gpu) {
   std::array<std::byte, engines::DeviceEngine::kIdBytes> id{};
   if (wire.rank() == 0) engine.make_id(id);
   id = share(wire, id)[0];
-  communicator_ =
-      engine.connect(id, static_cast<int>(wire.rank()), static_cast<int>(wire.size()), gpu);
-  members_ = wire.participants();
-  await_queued(wire);
-  used_ = true;
-  return true;
+  std::string failure = "NCCL failed in its set-up on another peer";
+  bool works = false;
+  try {
+    communicator_ =
+        engine.connect(id, static_cast<int>(wire.rank()), static_cast<int>(wire.size()), place.gpu);
+    works = try_out(wire, place);
+  } catch (const Error& error) {
+    if (typeid(error) != typeid(Error)) throw;
+    failure = error.what();
+  }
+  if (std::ranges::count(share<char>(wire, works ? 1 : 0), 0) == 0) {
+    members_ = wire.participants();
+    used_ = true;
+    return true;
+  }
+  if (required_) throw Error(failure);
+  reset();
+  give_up();
+  log::warning("GPU tensors go through host memory: {}", failure);
+  return false;
+}
+
+// NCCL connects peers at their first call, so only a call shows whether it works. A peer on which
+// it does not says so over the links, while the others still wait for it in NCCL.
+bool DeviceLinks::try_out(Wire& wire, const Place& place) {
+  bool another_failed = false;
+  const auto survives = [&](const std::function<bool()>& done) {
+    await(wire, [&] {
+      for (std::size_t rank = 0; rank < wire.size(); ++rank) {
+        const auto answer = rank != wire.rank() ? wire.peek(rank) : std::nullopt;
+        another_failed |= answer && !answer->bytes.empty() && answer->bytes[0] == std::byte{};
+      }
+      return another_failed || (communicator_->queued() && done());
+    });
+    return !another_failed;
+  };
+  fit_scratch(place, kAlignment);
+  if (!survives([] { return true; })) return false;
+  communicator_->allreduce({scratch_.get(), DType::uint8, {1}, place}, scratch_.get(), Op::max);
+  if (!survives([] { return true; })) return false;
+  const auto end = kernels::record(place);
+  return survives([&] { return end->done(); });
 }
 
 void DeviceLinks::await(Wire& wire, const std::function<bool()>& done) {
-  std::exception_ptr failure;
-  net::Duration deadline{};
-  wire.drive([&] {
-    if (failure && wire.now() > deadline) std::rethrow_exception(failure);
-    try {
-      if (!failure && done()) return Wire::Progress::done;
-    } catch (const Error&) {
-      failure = std::current_exception();
-      deadline = wire.now() + kTimeToExplain;
-    }
-    return Wire::Progress::polling;
-  });
+  wire.drive([&] { return done() ? Wire::Progress::done : Wire::Progress::polling; });
 }
 
 void DeviceLinks::await_queued(Wire& wire) {
@@ -138,13 +188,8 @@ void DeviceLinks::reduce_in_two_hops(Wire& wire, const TensorView& in, std::byte
   if (size == 1) return combine(0, total, std::array<const std::byte*, 1>{from});
 
   const std::size_t part = (std::min(total, kMostScratch) / size / unit + 1) * unit;
-  if (scratch_bytes_ < part * size) {
-    const std::size_t bytes = std::max(part * size, std::min(2 * scratch_bytes_, kMostScratch));
-    scratch_.reset();
-    scratch_bytes_ = 0;
-    scratch_ = kernels::allocate_scratch(in.place, bytes);
-    scratch_bytes_ = bytes;
-  }
+  const std::size_t stride = (part + kAlignment - 1) / kAlignment * kAlignment;
+  fit_scratch(in.place, stride * size);
   const auto hop = [&](const std::vector<Transfer>& sends, const std::vector<Transfer>& receives) {
     communicator_->exchange(in.place, sends, receives);
     for (const Transfer& send : sends) wire.count_sent(send.bytes);
@@ -160,7 +205,7 @@ void DeviceLinks::reduce_in_two_hops(Wire& wire, const TensorView& in, std::byte
     std::array<std::vector<Transfer>, 2> sends;
     std::array<std::vector<Transfer>, 2> receives;
     for (std::size_t rank = 0; rank < size; ++rank) {
-      std::byte* const inbox = scratch_.get() + rank * part;
+      std::byte* const inbox = scratch_.get() + rank * stride;
       if (contributes[rank]) contributions.push_back(rank == self ? own.data : inbox);
       if (rank == self) continue;
       if (contributes[self]) sends[0].push_back(part_of(from, rank, rank));

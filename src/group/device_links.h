@@ -5,6 +5,7 @@
 #include <memory>
 #include <vector>
 
+#include "atoll/error.h"
 #include "atoll/tensor.h"
 #include "coordinator/messages.h"
 #include "engines/device_engine.h"
@@ -24,18 +25,23 @@ class DeviceLinks {
  public:
   enum class Use { never, if_possible, always };
 
+  /// NCCL failed with no peer lost. This peer will not ask for it again.
+  class Failed : public Error {
+   public:
+    using Error::Error;
+  };
+
   explicit DeviceLinks(Use use) : use_(use) {}
 
   /// Whether NCCL was asked for, or has been used.
   bool in_use() const { return required_ || used_; }
   /// Whether to ask for NCCL for a tensor there. Throws if it is required and missing.
   bool wanted(const Place& place);
-  /// After a failure that is NCCL's own, host memory is the safer way.
-  void give_up() { use_ = Use::never; }
   bool linked(const Wire& wire, const Place& place) const;
 
   /// Calls `queue`, which puts work on the place's stream, and waits for that on all peers. Gives
-  /// false, before any work, if peers share a GPU; or throws, if NCCL is required.
+  /// false, before any work, if peers share a GPU or the set-up fails; or throws, if NCCL is
+  /// required.
   bool run(Wire& wire, const Place& place, bool all_linked, const std::function<void()>& queue);
   /// The same, for peers that have not yet told each other whether they are linked.
   bool run(Wire& wire, const Place& place, const std::function<void()>& queue);
@@ -54,8 +60,11 @@ class DeviceLinks {
   void reset() { communicator_.reset(); }
 
  private:
-  bool connect(Wire& wire, int gpu);
-  void await(Wire& wire, const std::function<bool()>& done);
+  void give_up() { use_ = Use::never; }
+  void fit_scratch(const Place& place, std::size_t bytes);
+  bool connect(Wire& wire, const Place& place);
+  bool try_out(Wire& wire, const Place& place);
+  static void await(Wire& wire, const std::function<bool()>& done);
   void await_queued(Wire& wire);
   void await_stream(Wire& wire, const Place& place);
 

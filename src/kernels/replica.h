@@ -119,7 +119,7 @@ class Replica {
 
 /// Where a replica of GPU parameters keeps the shared model and the momentum.
 enum class Residence : std::uint8_t {
-  automatic,  ///< On the device if they take at most half of its free memory, else on the host.
+  automatic,  ///< On the device if that leaves ample room for training, else on the host.
   device,
   host,  ///< In pinned memory: a round then moves them over the bus.
 };

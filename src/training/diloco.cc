@@ -57,6 +57,14 @@ void DiLoCo::shared(const std::function<void()>& use) {
   swap_out_shared();
 }
 
+bool DiLoCo::parameters_moved() {
+  const Session::Turn turn(trainer_->session_);
+  auto& model = trainer_->model_;
+  if (!model || trainer_->swapped_) return false;
+  model->locate();
+  return model->parameters_moved();
+}
+
 Group& DiLoCo::group() { return trainer_->group_; }
 int DiLoCo::slot() const { return trainer_->group_.slot(); }
 int DiLoCo::slots() const { return trainer_->session_.standing().slots; }

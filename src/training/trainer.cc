@@ -5,7 +5,6 @@
 #include <cmath>
 
 #include "base/log.h"
-#include "training/updates.h"
 
 namespace libatoll {
 namespace {
@@ -150,7 +149,9 @@ Report DiLoCo::Trainer::report(bool leaving) {
   report.cursor = cursor_;
   report.weight = options_.weight;
   report.leaving = leaving;
-  report.unsure = leaving && !has_loop_ && !std::exchange(left_once_, true);
+  const bool first_try = leaving && !std::exchange(left_once_, true);
+  report.unsure = first_try && !has_loop_;
+  report.patient = first_try || finished_;
   report.stopped = stopped_ && !finished_;
   const std::lock_guard lock(mutex_);
   for (const auto& [key, mean] : std::exchange(metrics_, {})) report.metrics[key] = mean.value;
@@ -180,9 +181,9 @@ DiLoCo::Trainer::Result DiLoCo::Trainer::agree(Report report) {
       auto [outcome, reason] = model_->attempt(wire, begin, step);
       result.own_update_bad |= outcome == Outcome::rejected;
       session_.vote(begin.epoch, outcome, std::move(reason));
-    } catch (const training::NcclFailed& failure) {
+    } catch (const DeviceLinks::Failed& failure) {
       session_.vote(begin.epoch, Outcome::retry);
-      log::warning("rounds go through host memory from now on: {}", failure.reason);
+      log::warning("rounds go through host memory from now on: {}", failure.what());
     } catch (const Wire::Superseded&) {
       log::debug("attempt {} at round {} was called off", begin.epoch, begin.number);
     }

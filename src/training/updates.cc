@@ -1,6 +1,5 @@
 #include "training/updates.h"
 
-#include "atoll/error.h"
 #include "group/direct_reduce.h"
 
 namespace libatoll::training {
@@ -40,7 +39,7 @@ class Updates final : public Reduction {
   std::vector<std::byte> own_;
 };
 
-// Gives false if peers turn out to share a GPU.
+// Gives false if NCCL turns out to be of no use.
 bool exchange_on_device(Wire& wire, DeviceLinks& links, kernels::Replica& replica,
                         const std::vector<bool>& contributes, std::span<const float> shares) {
   kernels::DeviceAttempt& attempt = *replica.on_device();
@@ -51,15 +50,7 @@ bool exchange_on_device(Wire& wire, DeviceLinks& links, kernels::Replica& replic
                                attempt.combine_on_device(offset, bytes, updates, shares);
                              });
   };
-  try {
-    if (!links.run(wire, all.place, queue)) return false;
-  } catch (const Refused&) {
-    throw;
-  } catch (const Error& error) {
-    if (wire.size() == 1) throw;
-    links.give_up();
-    throw NcclFailed{error.what()};
-  }
+  if (!links.run(wire, all.place, queue)) return false;
   attempt.take_result();
   return true;
 }

@@ -237,19 +237,17 @@ def test_an_update_whose_momentum_would_overflow_later_is_rejected_now(peers):
     assert peers(2, peer) == [(["peer-1"], 0)] * 2
 
 
-def test_a_loop_that_ignores_the_shared_model_is_an_error(peers):
+def test_a_loop_that_keeps_its_own_array_works_and_is_warned_to_copy_the_result(peers):
     def peer(group):
-        own = np.full(2, float(group.rank))
-        with (
-            pytest.raises(atoll.Error, match="has replaced"),
-            atoll.DiLoCo(own, sync_every=2) as run,
-        ):
-            for _ in run.steps(9):
-                own += 1
-                run.step(own)
-        return own[0] - group.rank
+        own = np.zeros(2)
+        with pytest.warns(UserWarning, match="has replaced"):
+            with atoll.DiLoCo(own, sync_every=2, compression="none") as run:
+                for _ in run.steps(4):
+                    own += 2 * group.rank
+                    own[:] = run.step(own)
+        return own.tolist()
 
-    assert peers(2, peer) == [3, 1]
+    assert peers(2, peer) == [[4, 4]] * 2
 
 
 def test_other_threads_may_log_and_watch():

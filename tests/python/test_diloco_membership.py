@@ -230,3 +230,19 @@ def test_a_lone_peer_is_told_what_became_of_a_run_that_needed_two(serve):
     started = [coordinator.start(lambda group: len(count_up(4)[1])) for _ in range(2)]
     assert [peer.result() for peer in started] == [2, 2]
     assert coordinator.start(lambda group: len(count_up(4)[1])).result() == 0
+
+
+def test_a_peer_that_stops_waits_at_most_one_more_round(peers):
+    """Its loop makes eight passes a step, so the other's is far behind it."""
+
+    def peer(group):
+        passes = 8 if group.slot == 0 else 1
+        with atoll.DiLoCo(np.zeros(1), sync_every=1, **MEAN) as run:
+            for number in run.steps(20 * passes):
+                if number % passes == passes - 1:
+                    run.step(run.params + 1)
+                if (group.slot, number) == (0, 39):
+                    run.stop()
+        return run.last_round.number
+
+    assert peers(2, peer) == [7, 20]

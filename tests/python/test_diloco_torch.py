@@ -336,8 +336,8 @@ def test_shared_swaps_in_the_committed_model_and_an_exception_commits_nothing(pe
     assert results[0][0] == 6
 
 
-@pytest.mark.parametrize("user_steps_it", [True, False])
-def test_a_joiners_first_step_uses_the_runs_rate(serve, user_steps_it):
+@pytest.mark.parametrize(("user_steps_it", "resumed_at"), [(True, 0), (False, 0), (True, 1000)])
+def test_a_joiners_first_step_uses_the_runs_rate(serve, user_steps_it, resumed_at):
     """The founder trains alone until the newcomer is in."""
 
     def peer(group):
@@ -345,6 +345,9 @@ def test_a_joiners_first_step_uses_the_runs_rate(serve, user_steps_it):
         model = make_model(seed=group.slot)
         optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
         scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 / (1 + step))
+        for _ in range(resumed_at):
+            optimizer.step()
+            scheduler.step()
         rates = {}
         optimizer.register_step_post_hook(
             lambda *_: rates.update({step: optimizer.param_groups[0]["lr"]})
@@ -364,7 +367,7 @@ def test_a_joiners_first_step_uses_the_runs_rate(serve, user_steps_it):
     wait_for(lambda: "round 2 committed" in coordinator.log(), "the founder's rounds")
     rates, final = coordinator.start(peer).result()
     assert min(rates) >= 6
-    assert rates == {step: pytest.approx(0.01 / (1 + step)) for step in rates}
+    assert rates == {step: pytest.approx(0.01 / (1 + resumed_at + step)) for step in rates}
     assert founder.result()[1] == final
 
 
@@ -384,7 +387,10 @@ def step_by_the_epoch(model, optimizer, scheduler):
     [
         (add_a_head, "a parameter that it did not have"),
         (step_by_the_epoch, "less often than its optimizer"),
-        (lambda model, *_: model.load_state_dict(model.state_dict()), "before the `with` line"),
+        (
+            lambda model, *_: model.load_state_dict(make_model(1).state_dict()),
+            "before the `with` line",
+        ),
     ],
 )
 def test_mistakes_that_would_spoil_the_run_in_silence_are_errors(mistake, words):
@@ -401,6 +407,20 @@ def test_mistakes_that_would_spoil_the_run_in_silence_are_errors(mistake, words)
         return "raised"
 
     assert Process(main).result() == "raised"
+
+
+def test_saving_and_restoring_before_the_first_step_is_no_mistake():
+    def main():
+        model = make_model()
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        with atoll.torch.DiLoCo(model, optimizer, sync_every=1) as run:
+            saved = copy.deepcopy(model.state_dict())
+            model.load_state_dict(make_model(1).state_dict())
+            model.load_state_dict(saved)
+            take_step(model, optimizer, 0, 0)
+        return run.last_round.number
+
+    assert Process(main).result() == 1
 
 
 def test_a_loop_that_steps_another_optimizer_is_warned_of(capfd):

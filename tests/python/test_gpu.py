@@ -190,11 +190,12 @@ def test_cpu_gpu_and_offloading_peers_end_with_the_same_bits(peers, compression)
 
 @needs_gpu
 @pytest.mark.parametrize("compression", ["none", "fp16", "bf16", "int8"])
-def test_rounds_through_nccl_have_the_bits_of_rounds_on_the_cpu(peers, compression):
+@pytest.mark.parametrize("rows", [2, 1500], ids=["19 blocks", "many chunks"])
+def test_rounds_through_nccl_have_the_bits_of_rounds_on_the_cpu(peers, compression, rows):
     def peer(group, device):
         take_gpu(group)
         torch.manual_seed(group.slot)
-        shapes = {"large": (1500, 1001), "tiny": (3,), "huge values": (200,)}
+        shapes = {"large": (rows, 1001), "tiny": (3,), "huge values": (200,)}
         params = {name: torch.zeros(shape, device=device) for name, shape in shapes.items()}
         rounds = []
         options = {"compression": compression, "weight": [1, 0.3, 0][group.slot]}
@@ -206,7 +207,7 @@ def test_rounds_through_nccl_have_the_bits_of_rounds_on_the_cpu(peers, compressi
                     update["tiny"][0] = {2: torch.nan, 3: 3e38}.get(step, 0)
                 run.step({name: run.params[name] + update[name].to(device) for name in shapes})
                 rounds.append((run.fingerprint, run.last_round.rejected))
-                assert run.last_round.bytes_sent > 500_000
+        assert rows == 2 or run.last_round.bytes_sent > 500_000
         return rounds, run.params["large"].cpu().numpy().tobytes(), group.engine
 
     on_cpu = peers(3, lambda group: peer(group, "cpu"))[0]
@@ -290,6 +291,18 @@ def test_peers_on_one_gpu_refuse_nccl_by_name_and_do_without_it_by_default(peers
     assert all("two peers share one" in error for error in peers(2, peer, engine="nccl"))
     monkeypatch.setenv("ATOLL_ONE_JOB", "1")
     assert peers(2, peer) == [(2, "stream")] * 2
+
+
+@needs_gpu
+def test_a_default_nccl_that_fails_on_one_peer_gives_way_to_host_memory(peers, monkeypatch):
+    def peer(group):
+        take_gpu(group)
+        if group.slot == 1:
+            os.environ["NCCL_NET"] = "no such network"
+        return [group.allreduce(torch.ones(1).cuda()).item() for _ in range(2)], group.engine
+
+    monkeypatch.setenv("ATOLL_ONE_JOB", "1")
+    assert peers(3, peer) == [([3, 3], "stream")] * 3
 
 
 @needs_gpu

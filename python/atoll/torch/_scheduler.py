@@ -13,10 +13,10 @@ _MOST_MISSED = 8
 class SchedulerClock:
     """The loop may step the scheduler after each optimizer step, or leave that to this."""
 
-    def __init__(self, scheduler: LRScheduler, step: int) -> None:
+    def __init__(self, scheduler: LRScheduler, start: int, step: int) -> None:
+        """`start` is where the founders' scheduler stood when the run began."""
         self._scheduler = scheduler
-        # One that was in use before the run began goes on from where it stood.
-        self._start = scheduler.last_epoch if step == 0 else 0
+        self._start = start
         self._advance(step)
         self._seen = scheduler.last_epoch
         self._missed = 0

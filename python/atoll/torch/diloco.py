@@ -1,9 +1,9 @@
 """DiLoCo for a PyTorch training loop."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any, Literal, SupportsFloat, TypeVar
 
+import numpy as np
 import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
@@ -20,6 +20,7 @@ T = TypeVar("T")
 
 # Values logged from a GPU are read once a round, or this many at a time.
 _MOST_UNREAD = 4096
+_MOST_SCHEDULERS = 64
 
 
 class DiLoCo(Run):
@@ -56,6 +57,8 @@ class DiLoCo(Run):
         self._schedulers = _listed("scheduler", scheduler, LRScheduler) if scheduler else []
         if any(isinstance(one, ReduceLROnPlateau) for one in self._schedulers):
             raise TypeError("ReduceLROnPlateau follows a metric, not the run's step; leave it out")
+        if len(self._schedulers) > _MOST_SCHEDULERS:
+            raise ValueError(f"scheduler= takes at most {_MOST_SCHEDULERS} schedulers")
         self._hooks: list[RemovableHandle] = []
         self._stepping: set[Optimizer] = set()
         self._stepped: set[Optimizer] = set()
@@ -75,18 +78,27 @@ class DiLoCo(Run):
     def __enter__(self) -> "DiLoCo":
         self._state = ModelState(self._model, self._optimizers)
         # Some optimizers make their state only when they are made themselves.
-        self._eager = {one for one in self._optimizers if _has_unused_state(one)}
+        self._eager = {one for one in self._optimizers if _makes_state_eagerly(one)}
+        # As a frozen tensor, this becomes the founders' on every peer.
+        starts = [scheduler.last_epoch for scheduler in self._schedulers]
+        self._starts = np.array(starts + [0] * (_MOST_SCHEDULERS - len(starts)), np.int64)
         super().__enter__()
         try:
-            self._clocks = [SchedulerClock(one, self._core.step_count) for one in self._schedulers]
+            self._clocks = [
+                SchedulerClock(scheduler, int(start), self._core.step_count)
+                for scheduler, start in zip(self._schedulers, self._starts, strict=False)
+            ]
         except BaseException:
             self._core.abandon()
             raise
         for optimizer in self._optimizers:
             self._hooks.append(optimizer.register_step_pre_hook(self._before_step))
             self._hooks.append(optimizer.register_step_post_hook(self._after_step))
-        self._load_guard: RemovableHandle | None = _guard_against_loading(self._model)
-        self._hooks.append(self._load_guard)
+        # A built-in method, so that a pickle of the model does not need Atoll.
+        self._loaded: dict[torch.nn.Module, object] = {}
+        watch: Callable[..., RemovableHandle] = self._model.register_load_state_dict_post_hook
+        self._load_hook: RemovableHandle | None = watch(self._loaded.__setitem__)
+        self._hooks.append(self._load_hook)
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
@@ -113,9 +125,14 @@ class DiLoCo(Run):
 
     def _before_step(self, optimizer: Optimizer, *_: object) -> None:
         self._stepping.add(optimizer)
-        if self._load_guard is not None:
-            self._load_guard.remove()
-            self._load_guard = None
+        if self._load_hook is not None:
+            self._load_hook.remove()
+            self._load_hook = None
+            if self._model in self._loaded and self._core.parameters_moved():
+                raise Error(
+                    "weights loaded inside the run would count as an update, and the outer "
+                    "momentum would carry them further. Load them before the `with` line"
+                )
         for clock in self._clocks:
             clock.keep_up(self._core.step_count)
 
@@ -131,11 +148,11 @@ class DiLoCo(Run):
             self._core.step()
 
     def _names(self) -> list[tuple[str, Role]]:
-        return self._state.names()
+        return [("the schedulers' start", Role.frozen), *self._state.names()]
 
     def _locate(self) -> list[tuple[Any, int]]:
         self._read_metrics()
-        return self._state.locate()
+        return [(self._starts, 0), *self._state.locate()]
 
     def _written(self) -> None:
         self._state.written()
@@ -151,22 +168,9 @@ class DiLoCo(Run):
                         value.zero_()
 
 
-def _has_unused_state(optimizer: Optimizer) -> bool:
-    return any(state.get("step", 1) == 0 for state in optimizer.state.values())
-
-
-def _guard_against_loading(model: torch.nn.Module) -> RemovableHandle:
-    # A copy of the model takes the hook with it, and may load what it likes.
-    hook = partial(_refuse_loading, id(model))
-    return model.register_load_state_dict_pre_hook(hook)  # type: ignore[no-any-return,no-untyped-call]
-
-
-def _refuse_loading(guarded: int, module: torch.nn.Module, *_: object) -> None:
-    if id(module) == guarded:
-        raise Error(
-            "weights loaded inside the run would count as an update, and the outer momentum would "
-            "carry them further. Load them before the `with` line"
-        )
+def _makes_state_eagerly(optimizer: Optimizer) -> bool:
+    unused = any(state.get("step", 1) == 0 for state in optimizer.state.values())
+    return unused or isinstance(optimizer, torch.optim.Adagrad)
 
 
 def _listed(name: str, value: T | Sequence[T], kind: type[T]) -> list[T]:

@@ -1,5 +1,4 @@
 #include <cuda_runtime_api.h>
-#include <fmt/core.h>
 
 #include <array>
 #include <cstdlib>
@@ -9,34 +8,16 @@
 #include "atoll/error.h"
 #include "engines/device_engine.h"
 #include "engines/nccl/library.h"
+#include "kernels/cuda/runtime.h"
 
 namespace libatoll::engines::nccl {
 namespace {
 
 static_assert(sizeof(ncclUniqueId) == DeviceEngine::kIdBytes);
 
-void check_cuda(cudaError_t result) {
-  if (result != cudaSuccess)
-    throw Error(fmt::format("CUDA failed: {}", cudaGetErrorString(result)));
-}
-
 // NCCL binds a communicator to the thread's device, and takes a null stream to be that device's.
-class OnDevice {
- public:
-  explicit OnDevice(int gpu) : gpu_(gpu) {
-    check_cuda(cudaGetDevice(&before_));
-    check_cuda(cudaSetDevice(gpu));
-  }
-  ~OnDevice() {
-    if (before_ != gpu_) cudaSetDevice(before_);
-  }
-  OnDevice(const OnDevice&) = delete;
-  OnDevice& operator=(const OnDevice&) = delete;
-
- private:
-  int gpu_;
-  int before_ = 0;
-};
+using kernels::cuda::OnGpu;
+using kernels::cuda::stream_of;
 
 // NCCL sums 16-bit floats in 16 bits, and has no int16 or bool.
 std::optional<ncclDataType_t> type_of(DType dtype) {
@@ -58,13 +39,11 @@ std::optional<ncclDataType_t> type_of(DType dtype) {
   }
 }
 
-cudaStream_t stream_of(const Place& place) { return static_cast<cudaStream_t>(place.stream); }
-
 class NcclCommunicator final : public Communicator {
  public:
   NcclCommunicator(const Library& nccl, const ncclUniqueId& id, int rank, int size, int gpu)
       : nccl_(nccl) {
-    const OnDevice device(gpu);
+    const OnGpu device(gpu);
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.blocking = 0;
     nccl_.check(nccl_.init_rank(&comm_, size, id, rank, &config), "its set-up");
@@ -128,7 +107,7 @@ class NcclCommunicator final : public Communicator {
  private:
   template <class Call>
   void call(const Place& place, const char* what, Call make) {
-    const OnDevice device(place.gpu);
+    const OnGpu device(place.gpu);
     last_call_ = what;
     nccl_.check(make(), what);
   }
@@ -143,7 +122,7 @@ class NcclEngine final : public DeviceEngine {
   // NCCL takes peers with different values of NCCL_HOSTID to be on different machines.
   std::string device_key(int gpu) const override {
     cudaDeviceProp properties{};
-    check_cuda(cudaGetDeviceProperties(&properties, gpu));
+    kernels::cuda::check(cudaGetDeviceProperties(&properties, gpu), "identify the GPU");
     const char* host = std::getenv("NCCL_HOSTID");
     return std::string(properties.uuid.bytes, sizeof(properties.uuid)) +
            (host != nullptr ? host : "");

@@ -117,8 +117,8 @@ __global__ __launch_bounds__(kTileThreads) void encode_kernel(Model model, std::
 
 // As wide_weighted_sum() does, for a sum that was not finite in float32.
 template <Compression kCodec>
-__device__ __noinline__ float sum_widely(const gpu::Terms& terms, const Chunk& chunk, std::size_t offset,
-                            std::size_t block, unsigned i) {
+__device__ __noinline__ float sum_widely(const gpu::Terms& terms, const Chunk& chunk,
+                                         std::size_t offset, std::size_t block, unsigned i) {
   double sum = 0;
   for (std::size_t k = 0; k < terms.count; ++k) {
     sum += double{terms.weights[k]} * unpack<kCodec>(chunk, terms.updates[k] + offset, block).at[i];
@@ -143,7 +143,8 @@ __global__ __launch_bounds__(kTileThreads) void combine_kernel(
   for (std::size_t k = 0; k < terms.count; ++k) {
 #pragma unroll
     for (unsigned b = 0; b < kWarpBlocks; ++b) {
-      const Floats update = unpack<kCodec>(chunk, terms.updates[k] + offset, min(first + b, blocks - 1));
+      const Floats update =
+          unpack<kCodec>(chunk, terms.updates[k] + offset, min(first + b, blocks - 1));
       for (unsigned i = 0; i < kLaneValues; ++i) sums[b].at[i] += terms.weights[k] * update.at[i];
     }
   }
@@ -221,7 +222,8 @@ __global__ __launch_bounds__(kTileThreads) void apply_kernel(Model model, OuterS
 }
 
 unsigned tiles_of_chunks(const Model& model, std::size_t first, std::size_t end) {
-  return tiles_in(Chunk::at(end - 1, model.codec, model.blocks).end - first * blocks_per_chunk(model.codec));
+  return tiles_in(Chunk::at(end - 1, model.codec, model.blocks).end -
+                  first * blocks_per_chunk(model.codec));
 }
 
 }  // namespace
@@ -230,7 +232,8 @@ void encode(cudaStream_t stream, const Model& model, std::size_t first, std::siz
             std::byte* wire, Magnitude* peaks) {
   with_codec(model.codec, [&]<class Codec>(Codec) {
     const auto kernel = encode_kernel<Codec::value>;
-    kernel<<<tiles_of_chunks(model, first, end), kTileThreads, 0, stream>>>(model, first, wire, peaks);
+    kernel<<<tiles_of_chunks(model, first, end), kTileThreads, 0, stream>>>(model, first, wire,
+                                                                            peaks);
   });
 }
 
@@ -238,7 +241,8 @@ void combine(cudaStream_t stream, const Model& model, const gpu::Terms& terms, s
              std::size_t end, std::byte* wire, Magnitude* peaks) {
   with_codec(model.codec, [&]<class Codec>(Codec) {
     const auto kernel = combine_kernel<Codec::value>;
-    kernel<<<tiles_of_chunks(model, first, end), kTileThreads, 0, stream>>>(model.blocks, terms, first, wire, peaks);
+    kernel<<<tiles_of_chunks(model, first, end), kTileThreads, 0, stream>>>(model.blocks, terms,
+                                                                            first, wire, peaks);
   });
 }
 

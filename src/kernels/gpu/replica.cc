@@ -253,7 +253,9 @@ class GpuReplica final : public ReplicaBase, private DeviceAttempt {
 
   Buffer allocate_state(Residence residence) const {
     if (residence == Residence::automatic) {
-      const bool fits = state_bytes() <= module_.free_bytes(place()) / 2;
+      // Gradients and two moments of an optimizer may be yet to come, and then activations.
+      const bool fits =
+          2 * state_bytes() + 3 * layout_.parameter_bytes() <= module_.free_bytes(place());
       residence = fits ? Residence::device : Residence::host;
     }
     return residence == Residence::device ? allocate_scratch(place(), state_bytes())
