@@ -39,14 +39,14 @@ test: develop
 
 lint: develop
 	scripts/install-packages lint
-	clang-format-$(LLVM) --dry-run --Werror $(SOURCES)
+	@clang-format-$(LLVM) --dry-run --Werror $(SOURCES)
 	$(BIN)/ruff format --check .
 	$(BIN)/ruff check .
 	$(BIN)/mypy
 	run-clang-tidy-$(LLVM) -quiet -j $(JOBS) -p $(BUILD) '^$(CURDIR)/[a-z].*\.cc$$'
 
 format:
-	clang-format-$(LLVM) -i $(SOURCES)
+	@clang-format-$(LLVM) -i $(SOURCES)
 	$(BIN)/ruff check --quiet --fix-only .
 	$(BIN)/ruff format --quiet .
 	$(BIN)/python -m nanobind.stubgen --quiet --module atoll._core --output-file python/atoll/_core.pyi
