@@ -11,7 +11,7 @@
 int main() try {
   auto group = atoll::connect();
   std::mt19937 random(group.slot());
-  std::normal_distribution<float> data(static_cast<float>(group.slot()) / 4, 1);
+  std::normal_distribution<float> data(static_cast<float>(group.slot() % 4) / 4, 1);
 
   std::array<float, 2> parameters{};
   auto& [slope, intercept] = parameters;

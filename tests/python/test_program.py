@@ -162,6 +162,8 @@ def test_the_cpp_example_runs_alone_and_under_launch():
     example = ROOT / "build/dev/examples/fit_line"
     assert subprocess.check_output([example], text=True) == "y = 3.00x + 1.00 after 2000 steps\n"
     assert run("launch", "-n", 3, example).stdout == "[peer-0] y = 3.00x + 1.00 after 6000 steps\n"
+    many = run("launch", "-n", 64, example)
+    assert (many.returncode, many.stdout) == (0, "[peer-0] y = 3.00x + 1.00 after 128000 steps\n")
 
 
 def test_a_spawned_worker_that_connects_does_not_take_its_parents_place(script):
