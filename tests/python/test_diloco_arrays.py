@@ -252,11 +252,12 @@ def test_a_loop_that_keeps_its_own_array_works_and_is_warned_to_copy_the_result(
 
 def test_other_threads_may_log_and_watch():
     def main():
-        with atoll.DiLoCo(np.zeros(1), sync_every=1) as run:
-            seen = set()
+        with atoll.DiLoCo(np.zeros(1), sync_every=1, outer_momentum=0) as run:
+            seen, keys = set(), set()
+            done = threading.Event()
 
             def watch():
-                while not run.finished:
+                while not done.is_set():
                     run.log(**{f"key {len(seen) % 50}": 1})
                     if last := run.last_round:
                         seen.update(last.contributors, last.metrics.values())
@@ -264,8 +265,13 @@ def test_other_threads_may_log_and_watch():
             watcher = threading.Thread(target=watch)
             watcher.start()
             sys.setswitchinterval(1e-5)
-            for _ in run.steps(3000):
+            for step in run.steps(10**9):
+                run.log(own=1)
                 run.step(run.params + 1)
+                keys.update(run.last_round.metrics)
+                if step >= 3000 and len(keys) > 1 and 1 in seen:
+                    break
+            done.set()
             watcher.join()
         return seen
 
