@@ -32,7 +32,10 @@ Invite find_invite(net::Env& env, const std::string& text, const ConnectOptions&
   // A damaged invite is still mostly a secret.
   const bool may_be_secret =
       text.find("atoll1-") != std::string::npos && !text.ends_with(".invite");
-  if (may_be_secret && text.find('/') == std::string::npos) {
+  // A slash makes it a path, unless it starts as an invite does and is longer than any fingerprint.
+  const bool like_a_path =
+      text.find('/') != std::string::npos && !(text.starts_with("atoll1-") && text.size() > 128);
+  if (may_be_secret && !like_a_path) {
     throw Refused(fmt::format("the invite in {} is mistyped; copy it again", source));
   }
 

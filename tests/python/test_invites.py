@@ -65,6 +65,7 @@ def test_an_invite_works_as_people_save_it(serve, tmp_path, save):
         (lambda text: text[:50] + ("A" if text[50] != "A" else "B") + text[51:], "mistyped"),
         (lambda text: text[:-9], "cut short"),
         (lambda text: text[:60] + "." + text[61:], "mistyped"),
+        (lambda text: text[:60] + "/" + text[61:], "mistyped"),
         (lambda text: text[1:], "holds no invite"),
         (lambda text: f'"{text}"', "holds no invite"),
         (lambda text: text.replace("atoll1", "atoll7"), "newer version"),
