@@ -7,7 +7,8 @@
 
 namespace libatoll::coordinator {
 
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Contact, addresses, fingerprint, host, local_socket, local_token)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Contact, addresses, fingerprint, host, local_socket, local_token,
+                                   engine, engine_note)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Member, id, name, slot, contact)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Position, view, sequence)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Report, run, spec, fingerprint, usable, on_device, has_work,

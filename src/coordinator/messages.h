@@ -33,6 +33,8 @@ struct Contact {
   std::string host;
   std::string local_socket;  ///< Empty if it shares no memory.
   std::string local_token;
+  std::string engine;       ///< The same on all peers of a run.
+  std::string engine_note;  ///< What that engine tells its other ends.
 };
 
 struct Member {

@@ -38,6 +38,15 @@ bool Roster::add(PeerId id, const Hello& hello) {
     refuse(id, Failure::refused, fmt::format("a name may have at most {} bytes", kLongestName));
     return false;
   }
+  if (!peers_.empty()) {
+    const Member& first = peers_.begin()->second.member;
+    if (first.contact.engine != hello.contact.engine) {
+      refuse(id, Failure::mismatch,
+             fmt::format("this peer uses the {} engine, and {} uses {}", hello.contact.engine,
+                         first.name, first.contact.engine));
+      return false;
+    }
+  }
   for (const PeerId old : named(hello.name)) {
     evict(old, Failure::refused, "another peer connected under the name " + hello.name);
   }

@@ -1,5 +1,5 @@
 target_sources(atoll PRIVATE
-  device_engine.cc
+  device_engine.cc open_engine.cc
   stream/local_port.cc stream/memory_link.cc stream/network_link.cc stream/ring_copier.cc
   stream/stream_engine.cc)
 

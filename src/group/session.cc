@@ -6,7 +6,8 @@
 #include "base/log.h"
 #include "base/overloaded.h"
 #include "coordinator/client.h"
-#include "engines/stream/stream_engine.h"
+#include "engines/open_engine.h"
+#include "engines/stream/local_port.h"
 
 namespace libatoll {
 
@@ -50,15 +51,15 @@ std::shared_ptr<Session> Session::open(std::shared_ptr<net::Env> env, SessionOpt
 void Session::start(std::unique_ptr<engines::LocalPort> local) {
   if (options_.invite) {
     const net::Identity identity = env_->make_identity();
-    auto stream = std::make_unique<engines::StreamEngine>(
-        *env_, identity, options_.listen, std::move(local),
-        [this](const Broken& broken) { line_->send(broken); });
-    line_ = std::make_unique<Client>(
-        *env_, identity, *options_.invite,
-        Hello{.name = options_.name, .contact = stream->contact(options_.advertise)},
-        options_.patience, std::bind_front(&engines::StreamEngine::observe, stream.get()));
-    engine_ = std::move(stream);
+    engine_ = engines::open_engine(options_.engine,
+                                   {*env_, identity, options_.listen, std::move(local),
+                                    [this](const Broken& broken) { line_->send(broken); }});
     engine_name_ = engine_->name();
+    Hello hello{.name = options_.name, .contact = engine_->contact(options_.advertise)};
+    hello.contact.engine = engine_name_;
+    line_ = std::make_unique<Client>(*env_, identity, *options_.invite, std::move(hello),
+                                     options_.patience,
+                                     std::bind_front(&engines::Engine::observe, engine_.get()));
     env_->start();
   } else {
     line_ = make_private_line(env_->random_hex(8), options_.name);
@@ -86,7 +87,7 @@ void Session::close() {
     while (true) {
       const std::uint32_t seen = env_->bell().count();
       if (line_->closed() && (!owes_frames || engine_->drained())) break;
-      env_->bell().wait(seen, kInterruptPeriod);
+      wait(seen, kInterruptPeriod);
     }
   }
   env_->stop();
@@ -136,6 +137,10 @@ void Session::decide(Ticket ticket, Decision decision) {
   if (ticket == ticket_) decision_ = std::move(decision);
 }
 
+void Session::wait(std::uint32_t seen, net::Duration limit) {
+  engine_ ? engine_->wait(env_->bell(), seen, limit) : env_->bell().wait(seen, limit);
+}
+
 void Session::drive(const std::function<Progress()>& step,
                     const std::function<std::string()>& awaited) {
   net::Bell& bell = env_->bell();
@@ -147,7 +152,7 @@ void Session::drive(const std::function<Progress()>& step,
     poll();
     const Progress progress = step();
     if (progress == Progress::done) return;
-    if (progress == Progress::none) bell.wait(seen, kInterruptPeriod);
+    if (progress == Progress::none) wait(seen, kInterruptPeriod);
 
     const net::Duration now = env_->now();
     // Naps grow with the wait, so that they add at most a small share to it.

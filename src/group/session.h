@@ -27,6 +27,7 @@ class LocalPort;
 struct SessionOptions {
   std::optional<coordinator::Invite> invite;  ///< With none, the peer is alone.
   std::string name;
+  std::string engine = "stream";  ///< For host memory.
   net::Address listen;
   std::optional<net::Address> advertise;
   net::Duration patience = std::chrono::minutes(10);
@@ -133,6 +134,7 @@ class Session {
       : env_(std::move(env)), options_(std::move(options)) {}
 
   void start(std::unique_ptr<engines::LocalPort> local);
+  void wait(std::uint32_t seen, net::Duration limit);
   void take(coordinator::ToPeer message);
   void decide(coordinator::Ticket ticket, Decision decision);
   bool applies(const coordinator::Halt& halt) const;

@@ -13,7 +13,7 @@ namespace libatoll::net {
 
 static_assert(std::endian::native == std::endian::little, "frames are little-endian");
 
-enum class Kind : std::uint32_t { heartbeat, text, collective, round };
+enum class Kind : std::uint32_t { heartbeat, text, collective, round, message };
 
 /// What every frame starts with. It is the same in all protocol versions, so that peers of two
 /// versions can tell each other so.

@@ -14,9 +14,6 @@ namespace libatoll::engines {
 
 /// Links every pair of peers in the view: through shared memory where that works, else over a TLS
 /// stream. The newer peer calls the older, and each knows the other's key from the view.
-///
-/// Made before the Env starts, and destroyed after it stops. Only Engine's own calls are for the
-/// peer's thread; the rest belong to the loop.
 class StreamEngine final : public Engine {
  public:
   using Report = std::function<void(const coordinator::Broken&)>;
@@ -25,12 +22,9 @@ class StreamEngine final : public Engine {
   StreamEngine(net::Env& env, net::Identity identity, const net::Address& listen,
                std::unique_ptr<LocalPort> local, Report report);
 
-  /// An advertised port of 0 means the one that it listens on.
-  coordinator::Contact contact(const std::optional<net::Address>& advertise) const;
-  /// Takes what it needs from the coordinator's messages.
-  void observe(const coordinator::ToPeer& message);
-
   std::string_view name() const override { return "stream"; }
+  coordinator::Contact contact(const std::optional<net::Address>& advertise) const override;
+  void observe(const coordinator::ToPeer& message) override;
   std::shared_ptr<Link> link(coordinator::PeerId peer) override;
   void drain() override;
   bool drained() const override { return drained_; }
