@@ -34,6 +34,7 @@ demo: setup
 	$(BIN)/atoll demo $(ARGS)
 
 test: develop
+	scripts/install-packages test
 	ctest --test-dir $(BUILD) --output-on-failure --parallel $(JOBS)
 	$(BIN)/pytest --numprocesses $(JOBS)
 
@@ -52,6 +53,7 @@ format:
 	$(BIN)/python -m nanobind.stubgen --quiet --module atoll._core --output-file python/atoll/_core.pyi
 
 bench: develop
+	scripts/install-packages bench
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
 soak: develop
