@@ -48,7 +48,7 @@ int run(int argc, char** argv) {
   launcher.add_option("--out", launching.out, "Keep the coordinator's files here")
       ->type_name("DIR");
   launcher.add_option("--engine", launching.engine, "How peers exchange data")
-      ->check(CLI::IsMember({"stream", "nccl"}));
+      ->check(CLI::IsMember({"stream", "mpi", "gloo", "nccl"}));
   add_silence(launcher, launching.silence);
   launcher.add_option("command", launching.command, "A program or a .py file, and its arguments")
       ->required();

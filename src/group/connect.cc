@@ -93,10 +93,10 @@ std::shared_ptr<void> hold(const std::string& claim) {
 DeviceLinks::Use use_of_nccl(const std::string& engine) {
   using Use = DeviceLinks::Use;
   if (engine.empty()) return setting({}, "ATOLL_ONE_JOB") == "1" ? Use::if_possible : Use::never;
-  if (engine == "stream") return Use::never;
+  if (engine == "stream" || engine == "mpi" || engine == "gloo") return Use::never;
   if (engine != "nccl") {
-    throw std::invalid_argument(
-        fmt::format("unknown engine '{}'; choose from stream, nccl", log::printable(engine)));
+    throw std::invalid_argument(fmt::format(
+        "unknown engine '{}'; choose from stream, mpi, gloo, nccl", log::printable(engine)));
   }
   return Use::always;
 }
@@ -108,11 +108,13 @@ std::shared_ptr<Session> open_session(const ConnectOptions& options) {
   }
 
   auto env = std::make_shared<net::RealEnv>();
+  const std::string engine = setting(options.engine, "ATOLL_ENGINE");
   SessionOptions session{
       .name = setting(options.name, "ATOLL_NAME"),
+      .engine = engine.empty() || engine == "nccl" ? "stream" : engine,
       .patience = net::from_seconds(options.timeout.count()),
       .check_interrupt = options.check_interrupt,
-      .nccl = use_of_nccl(setting(options.engine, "ATOLL_ENGINE")),
+      .nccl = use_of_nccl(engine),
       .threads = std::min<std::size_t>(
           std::strtoul(setting({}, "OMP_NUM_THREADS").c_str(), nullptr, 10), usable_cores()),
       .forked = [depth = net::fork_depth()] { return net::fork_depth() != depth; }};
