@@ -1,6 +1,5 @@
-"""Two network namespaces that the test makes, joined by a veth pair and nothing else."""
+"""Peers on two test hosts, which share no memory and no loopback."""
 
-import ctypes
 import os
 import socket
 import subprocess
@@ -11,42 +10,20 @@ import pytest
 
 import atoll
 from harness import ATOLL, PATIENCE, ROOT, Event, Process, wait_for
-
-
-def ip(*arguments):
-    subprocess.run(["ip", *arguments], check=True, capture_output=True)
-
-
-def enter(host):
-    with open(f"/run/netns/{host}") as namespace:
-        assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0
+from hosts import INTERFACE, network_or_skip
 
 
 @pytest.fixture
 def hosts():
-    names = [f"atoll-{os.getpid()}-{side}" for side in "ab"]
-    try:
-        ip("netns", "add", names[0])
-    except (OSError, subprocess.CalledProcessError) as error:
-        pytest.skip(f"making network namespaces needs root and iproute2: {error}")
-    try:
-        ip("netns", "add", names[1])
-        ip("-n", names[0], "link", "add", "wire", "type", "veth", "peer", "wire", "netns", names[1])
-        for number, name in enumerate(names, start=1):
-            ip("-n", name, "address", "add", f"10.0.0.{number}/24", "dev", "wire")
-            ip("-n", name, "link", "set", "wire", "up")
-            ip("-n", name, "link", "set", "lo", "up")
-        yield names
-    finally:
-        for name in names:
-            subprocess.run(["ip", "netns", "delete", name], capture_output=True)
+    with network_or_skip(2) as network:
+        yield network
 
 
 @pytest.fixture
 def invite(hosts, tmp_path):
     """Of a coordinator on the first host, with no address given."""
     command = [ATOLL, "serve", "--out", tmp_path / "run", "--peers", "3", "--silence", "3"]
-    with subprocess.Popen(["ip", "netns", "exec", hosts[0], *command]) as server:
+    with subprocess.Popen([*hosts[0].prefix, *command]) as server:
         wait_for((tmp_path / "run/owner.invite").exists, "the invite")
         yield tmp_path / "run/owner.invite"
         server.kill()
@@ -54,17 +31,17 @@ def invite(hosts, tmp_path):
 
 def start_on(host, invite, function):
     def main():
-        enter(host)
         with atoll.connect(invite) as group:
             return function(group)
 
-    return Process(main)
+    with host.inside():
+        return Process(main)
 
 
 def test_the_example_trains_across_hosts_with_only_an_invite(hosts, invite):
     started = [
         subprocess.Popen(
-            ["ip", "netns", "exec", host, sys.executable, ROOT / "examples/train.py"],
+            [*host.prefix, sys.executable, ROOT / "examples/train.py"],
             env={**os.environ, "ATOLL_INVITE": str(invite), "ATOLL_NAME": name},
             stdout=subprocess.PIPE,
             text=True,
@@ -85,10 +62,9 @@ def test_nothing_crosses_the_wire_in_the_clear(hosts, invite):
     listening, done = Event(), Event()
 
     def sniff():
-        enter(hosts[0])
         captured = bytearray()
         with socket.socket(socket.AF_PACKET, socket.SOCK_RAW, socket.htons(3)) as tap:
-            tap.bind(("wire", 0))
+            tap.bind((INTERFACE, 0))
             tap.settimeout(0.2)
             listening.set()
             while True:
@@ -103,7 +79,8 @@ def test_nothing_crosses_the_wire_in_the_clear(hosts, invite):
         assert group.allgather(data).tobytes() == marker * 6000
         return group.local_size
 
-    sniffer = Process(sniff)
+    with hosts[0].inside():
+        sniffer = Process(sniff)
     listening.wait()
     started = [start_on(host, invite, peer) for host in (hosts[0], hosts[1], hosts[1])]
     try:
@@ -125,7 +102,7 @@ def test_a_cut_wire_leaves_one_history(hosts, invite):
             with atoll.DiLoCo(np.zeros(100_000), sync_every=1) as run:
                 for step in run.steps(6):
                     if step == 3 and group.local_size == 1:
-                        ip("link", "set", "wire", "down")
+                        hosts.cut(hosts[1])
                     run.step(run.params + 1)
         except atoll.Timeout as error:
             return str(error)
