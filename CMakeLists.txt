@@ -6,6 +6,7 @@ option(ATOLL_DEVELOP "Build the tests, examples and benchmarks" OFF)
 
 include(cmake/settings.cmake)
 include(cmake/dependencies.cmake)
+include(cmake/modules.cmake)
 
 # Each layer adds its own files to this one library.
 add_library(atoll STATIC)

@@ -16,8 +16,9 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 setup: $(VENV)/.requirements
 	@$(call install,$(if $(wildcard $(BUILD)/tests),ON,OFF))
 
-# The same, with the C++ tests, examples and benchmarks.
+# The same, with the MPI and Gloo modules and the C++ tests, examples and benchmarks.
 develop: $(VENV)/.requirements
+	scripts/install-packages engines
 	@$(call install,ON)
 
 install = echo "Building Atoll" && $(BIN)/pip install --quiet --no-build-isolation --no-deps \

@@ -26,19 +26,3 @@ if(ATOLL_CUDA AND CUDAToolkit_FOUND)
 else()
   message(STATUS "Building without the CUDA module, so GPU tensors will be refused")
 endif()
-
-# The core looks for its modules beside the program that it is linked into.
-function(atoll_put_cuda_beside target)
-  get_target_property(directory ${target} RUNTIME_OUTPUT_DIRECTORY)
-  if(NOT directory)
-    get_target_property(directory ${target} BINARY_DIR)
-  endif()
-  foreach(module atoll_cuda atoll_nccl)
-    if(TARGET ${module})
-      add_custom_target(${target}_${module}
-        COMMAND ${CMAKE_COMMAND} -E copy_if_different $<TARGET_FILE:${module}> ${directory}/
-        DEPENDS ${module})
-      add_dependencies(${target} ${target}_${module})
-    endif()
-  endforeach()
-endfunction()

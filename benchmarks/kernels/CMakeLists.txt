@@ -1,4 +1,4 @@
 add_executable(kernels_bench kernels_bench.cc)
 target_include_directories(kernels_bench PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(kernels_bench PRIVATE atoll atoll_dependencies)
-atoll_put_cuda_beside(kernels_bench)
+atoll_put_modules_beside(kernels_bench)

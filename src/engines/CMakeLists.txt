@@ -3,6 +3,8 @@ target_sources(atoll PRIVATE
   stream/local_port.cc stream/memory_link.cc stream/network_link.cc stream/ring_copier.cc
   stream/stream_engine.cc)
 
+add_subdirectory(mpi)
+
 if(TARGET atoll_cuda)
   find_path(NCCL_INCLUDE_DIR nccl.h
     HINTS ${CUDAToolkit_INCLUDE_DIRS})

@@ -1,7 +1,7 @@
 atoll_add_test(kernels_test
   device_test.cc numbers_test.cc reduce_test.cc round_test.cc state_test.cc support.cc
   thread_pool_test.cc verdict_test.cc)
-atoll_put_cuda_beside(kernels_test)
+atoll_put_modules_beside(kernels_test)
 
 # The GPU tests run again, with no device, from a folder where a fake takes the module's place.
 set(fake ${CMAKE_CURRENT_BINARY_DIR}/fake_gpu)

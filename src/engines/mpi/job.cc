@@ -1,0 +1,313 @@
+#include "engines/mpi/job.h"
+
+#include <fmt/core.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cstdio>
+#include <cstdlib>
+#include <random>
+
+#include "atoll/error.h"
+#include "engines/thread.h"
+
+namespace libatoll::engines::mpi {
+namespace {
+
+using namespace std::chrono_literals;
+using Clock = Job::Clock;
+
+constexpr int kNoteTag = 0;
+constexpr Clock::duration kJoiningTime = 10min;
+// How long a process that failed lets the others notice and say so, before it ends them.
+constexpr Clock::duration kTimeToFollow = 3s;
+constexpr Clock::duration kShortestTick = 1ms;
+constexpr Clock::duration kBusyTick = 4ms;
+constexpr Clock::duration kLongestTick = 100ms;
+constexpr Clock::duration kQuietCall = 200ms;
+
+// Naps grow with the wait, so that they add only a small share to it.
+template <class Done>
+bool poll_for(Clock::duration limit, Done done) {
+  const auto start = Clock::now();
+  while (!done()) {
+    const auto waited = Clock::now() - start;
+    if (waited > limit) return false;
+    std::this_thread::sleep_for(std::min<Clock::duration>(waited / 16, 20ms));
+  }
+  return true;
+}
+
+bool is_done(MPI_Request& request) {
+  int done = 0;
+  return MPI_Test(&request, &done, MPI_STATUS_IGNORE) != MPI_SUCCESS || done != 0;
+}
+
+bool is_finalized() {
+  int finalized = 0;
+  MPI_Finalized(&finalized);
+  return finalized != 0;
+}
+
+}  // namespace
+
+void check(int code, const char* doing) {
+  if (code == MPI_SUCCESS) return;
+  std::array<char, MPI_MAX_ERROR_STRING> text{};
+  int length = 0;
+  MPI_Error_string(code, text.data(), &length);
+  throw Error(fmt::format("MPI failed in {}: {}", doing, text.data()));
+}
+
+Job& Job::join() {
+  if (is_finalized()) throw Error("the program has finalized MPI, which cannot be started again");
+  static Job& job = *new Job;  // MPI calls back into it while the process exits.
+  job.require_usable();
+  return job;
+}
+
+Job::Job() : process_(::getpid()) {
+  int started = 0;
+  int level = 0;
+  MPI_Initialized(&started);
+  // The program may yet call MPI itself, beside Atoll's threads.
+  check(started != 0 ? MPI_Query_thread(&level)
+                     : MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &level),
+        "starting");
+
+  // MPI cannot take back a collective, so one that does not finish ends the job.
+  MPI_Request request = MPI_REQUEST_NULL;
+  const auto complete = [&](int code) {
+    check(code, "joining the job");
+    if (!poll_for(kJoiningTime, [&] { return is_done(request); })) {
+      abort("not every process of the MPI job has connected, after ten minutes");
+    }
+  };
+  MPI_Comm_rank(MPI_COMM_WORLD, &rank_);
+  complete(MPI_Comm_idup(MPI_COMM_WORLD, &communicator_, &request));
+  MPI_Comm_set_errhandler(communicator_, MPI_ERRORS_RETURN);
+  int size = 0;
+  MPI_Comm_size(communicator_, &size);
+  ranks_ = std::vector<Rank>(size);
+
+  std::random_device random;
+  std::array<std::uint64_t, 2> sums{std::uint64_t{random()} << 32 | random(),
+                                    level < MPI_THREAD_MULTIPLE ? 1U : 0U};
+  complete(MPI_Iallreduce(MPI_IN_PLACE, sums.data(), sums.size(), MPI_UINT64_T, MPI_SUM,
+                          communicator_, &request));
+  id_ = sums[0];
+  threaded_ = sums[1] == 0;
+  listen();
+
+  // MPI_Finalize deletes these attributes before anything else, whoever calls it.
+  int key = 0;
+  const auto on_finalize = [](MPI_Comm, int, void* job, void*) {
+    static_cast<Job*>(job)->finish();
+    return MPI_SUCCESS;
+  };
+  MPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, on_finalize, &key, nullptr);
+  MPI_Comm_set_attr(MPI_COMM_SELF, key, this);
+  MPI_Comm_free_keyval(&key);
+
+  const auto at_exit = [](int status, void* self) {
+    Job& job = *static_cast<Job*>(self);
+    if (::getpid() != job.process_ || is_finalized()) return;
+    job.exit_status_ = status;
+    MPI_Finalize();
+  };
+  if (started == 0) ::on_exit(at_exit, this);
+  if (threaded_) thread_ = start_thread("atoll-mpi", [this] { run_thread(); });
+}
+
+void Job::require_usable() const {
+  if (::getpid() != process_) throw Error("a forked child cannot use its parent's MPI job");
+}
+
+std::string Job::broadcast(const std::string& text) {
+  const auto share = [this](void* data, std::size_t bytes) {
+    MPI_Request request = MPI_REQUEST_NULL;
+    check(MPI_Ibcast(data, static_cast<int>(bytes), MPI_BYTE, 0, communicator_, &request),
+          "a broadcast");
+    if (!poll_for(kJoiningTime, [&] { return is_done(request); })) {
+      abort("rank 0 of the MPI job has not connected, after ten minutes");
+    }
+  };
+  std::string shared = text;
+  std::uint64_t bytes = text.size();
+  share(&bytes, sizeof(bytes));
+  shared.resize(bytes);
+  share(shared.data(), bytes);
+  stir();
+  return shared;
+}
+
+void Job::stir() {
+  if (stirred_.load(std::memory_order_relaxed)) return;
+  stirred_ = true;
+  if (!dozing_.exchange(false)) return;
+  const std::lock_guard lock(mutex_);
+  wake_.notify_one();
+}
+
+bool Job::is_gone(int rank) const {
+  return ranks_[rank].has_ended() && Clock::now() - ranks_[rank].ended.load() > silence_.load();
+}
+
+// Ticks are rare while the program keeps sending, since it then calls MPI itself. They are frequent
+// just after its last send, and thin out from there.
+void Job::run_thread() {
+  std::unique_lock lock(mutex_);
+  Clock::time_point stirred = Clock::now();
+  while (!finishing_) {
+    read_notes();
+    guard_blocked_call();
+    Clock::duration tick = kBusyTick;
+    if (stirred_.exchange(false)) {
+      stirred = Clock::now();
+    } else {
+      tick = std::clamp((Clock::now() - stirred) / 8, kShortestTick, kLongestTick);
+    }
+    dozing_ = tick > kBusyTick;
+    if (!dozing_ || !stirred_) wake_.wait_for(lock, tick);
+  }
+}
+
+void Job::tell(int rank, Note note) {
+  Outgoing& sent = outgoing_.emplace_back(note);
+  MPI_Isend(&sent.note, sizeof(Note), MPI_BYTE, rank, kNoteTag, communicator_, &sent.request);
+}
+
+void Job::listen() {
+  MPI_Irecv(&incoming_, sizeof(Note), MPI_BYTE, MPI_ANY_SOURCE, kNoteTag, communicator_,
+            &listening_);
+}
+
+void Job::read_notes() {
+  outgoing_.remove_if([](Outgoing& sent) { return is_done(sent.request); });
+  while (listening_ != MPI_REQUEST_NULL) {
+    int arrived = 0;
+    MPI_Status status;
+    if (MPI_Test(&listening_, &arrived, &status) != MPI_SUCCESS || arrived == 0) return;
+    const Note note = incoming_;
+    const int from = status.MPI_SOURCE;
+    listen();
+    ranks_[from].unanswered.reset();
+    if (note.kind == Note::ping && !finishing_) tell(from, {Note::pong});
+    if (note.kind == Note::ready) ready_.emplace(note.id, from);
+    if (note.kind == Note::cancel) cancelled_.insert(note.id);
+    if (note.kind == Note::goodbye) ranks_[from].ended = Clock::now();
+  }
+}
+
+bool Job::is_silent(int rank, Clock::time_point now) {
+  Rank& other = ranks_[rank];
+  if (rank == rank_ || other.has_ended() || !threaded_) return false;
+  // A long gap means that this process was suspended, perhaps with the whole job.
+  const Clock::duration passed = std::min(now - std::exchange(other.checked, now), 2 * kQuietCall);
+  if (!other.unanswered) tell(rank, {Note::ping});
+  other.unanswered = other.unanswered ? *other.unanswered + passed : 0s;
+  return *other.unanswered > silence_.load();
+}
+
+void Job::guard_blocked_call() {
+  if (!blocked_) return;
+  if (cancelled_.contains(blocked_->id)) abort("a peer gave up an MPI collective as it began");
+  const auto now = Clock::now();
+  if (now - blocked_->since < kQuietCall) return;
+  for (const int rank : blocked_->ranks) {
+    if (is_silent(rank, now)) abort(fmt::format("MPI rank {} fell silent in a collective", rank));
+  }
+}
+
+void Job::together(std::span<const int> ranks, std::uint64_t id,
+                   const std::function<void(const std::function<bool()>&)>& await,
+                   const std::function<void()>& call) {
+  const auto tell_all = [&](Note::Kind kind) {
+    const std::lock_guard lock(mutex_);
+    for (const int rank : ranks) {
+      if (rank != rank_) tell(rank, {kind, id});
+    }
+  };
+  tell_all(Note::ready);
+  stir();
+  std::size_t next = 0;
+  try {
+    await([&] {
+      const std::lock_guard lock(mutex_);
+      read_notes();
+      while (next < ranks.size() && (ranks[next] == rank_ || ready_.erase({id, ranks[next]}) > 0)) {
+        ++next;
+      }
+      if (next < ranks.size() || cancelled_.contains(id)) return false;
+      blocked_ = {ranks, id, Clock::now()};
+      return true;
+    });
+  } catch (...) {
+    tell_all(Note::cancel);
+    throw;
+  }
+  try {
+    call();
+  } catch (const Error& error) {
+    abort(error.what());
+  }
+  const std::lock_guard lock(mutex_);
+  blocked_.reset();
+}
+
+// MPI_Finalize waits for all processes. This waits first, in a way that can give up: for a process
+// that is frozen, once all the others have done their work, and for any if this one has failed.
+void Job::finish() {
+  if (::getpid() != process_) return;
+  std::unique_lock lock(mutex_);
+  finishing_ = true;
+  wake_.notify_one();
+  lock.unlock();
+  if (thread_.joinable()) thread_.join();
+  lock.lock();
+
+  for (int rank = 0; rank < size(); ++rank) {
+    if (rank != rank_) tell(rank, {Note::goodbye});
+  }
+  ranks_[rank_].ended = Clock::now();
+  int silent = -1;
+  Clock::time_point checked = Clock::now();
+  const auto all_ended_or_silent = [&] {
+    read_notes();
+    if (std::ranges::all_of(ranks_, &Rank::has_ended)) return silent = -1, true;
+    const auto now = Clock::now();
+    if (now - checked < kQuietCall) return false;
+    checked = now;
+    bool all = true;
+    for (int rank = 0; rank < size(); ++rank) {
+      if (is_silent(rank, now)) {
+        silent = rank;
+      } else {
+        all &= ranks_[rank].has_ended();
+      }
+    }
+    return all;
+  };
+  if (!poll_for(exit_status_ != 0 ? kTimeToFollow : Clock::duration::max(), all_ended_or_silent)) {
+    abort(fmt::format("MPI rank {} has failed", rank_));
+  }
+  if (silent >= 0) abort(fmt::format("MPI rank {} is silent", silent));
+  MPI_Request barrier = MPI_REQUEST_NULL;
+  MPI_Ibarrier(communicator_, &barrier);
+  if (!poll_for(silence_, [&] { return is_done(barrier); })) abort("an MPI rank is silent");
+
+  finalized_ = true;
+  MPI_Cancel(&listening_);
+  MPI_Wait(&listening_, MPI_STATUS_IGNORE);
+  for (Outgoing& sent : outgoing_) MPI_Wait(&sent.request, MPI_STATUS_IGNORE);
+}
+
+void Job::abort(const std::string& reason) const {
+  std::fflush(nullptr);
+  std::fputs(fmt::format("atoll: {}, so the MPI job ends\n", reason).c_str(), stderr);
+  MPI_Abort(MPI_COMM_WORLD, exit_status_ != 0 ? exit_status_ : 1);
+  std::_Exit(1);
+}
+
+}  // namespace libatoll::engines::mpi

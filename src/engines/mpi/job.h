@@ -1,0 +1,122 @@
+#pragma once
+
+#include <mpi.h>
+#include <sys/types.h>
+
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <cstdint>
+#include <functional>
+#include <list>
+#include <mutex>
+#include <optional>
+#include <set>
+#include <span>
+#include <thread>
+#include <vector>
+
+#include "engines/mpi_job.h"
+
+namespace libatoll::engines::mpi {
+
+/// Throws an Error unless `code` is MPI_SUCCESS.
+void check(int code, const char* doing);
+
+/// This process's part in the MPI job, from the first connect to MPI_Finalize.
+///
+/// MPI moves data only inside its own calls, and its blocking calls wait for ever for a process
+/// that is frozen. So a thread calls it while the program computes, answers for this process when
+/// others ask whether it is alive, and ends the job where a blocking call would never return.
+class Job final : public MpiJob {
+ public:
+  using Clock = std::chrono::steady_clock;
+
+  /// Smaller tags are the job's own.
+  static constexpr int kFirstFreeTag = 1;
+
+  static Job& join();
+
+  int rank() const override { return rank_; }
+  int size() const override { return static_cast<int>(ranks_.size()); }
+  bool threaded() const override { return threaded_; }
+  std::string broadcast(const std::string& text) override;
+
+  /// The same in all processes of the job, and in no other.
+  std::uint64_t id() const { return id_; }
+  MPI_Comm communicator() const { return communicator_; }
+  /// After this, MPI may not be called.
+  bool finalized() const { return finalized_; }
+  void set_silence(Clock::duration silence) { silence_ = silence; }
+  /// Makes the thread help along what was just sent.
+  void stir();
+  /// Whether that rank reached its end so long ago that nothing it sent can still be on its way.
+  bool is_gone(int rank) const;
+
+  /// Runs `call`, which blocks in MPI, once all `ranks` have come with the same `id`. Until then it
+  /// waits in `await`, which may throw. After that there is no way back, and a rank that falls
+  /// silent ends the job.
+  void together(std::span<const int> ranks, std::uint64_t id,
+                const std::function<void(const std::function<bool()>&)>& await,
+                const std::function<void()>& call);
+
+ private:
+  struct Note {
+    enum Kind : std::uint64_t { ping, pong, ready, cancel, goodbye } kind;
+    std::uint64_t id;
+  };
+  struct Outgoing {
+    Note note;
+    MPI_Request request = MPI_REQUEST_NULL;
+  };
+  struct Rank {
+    std::optional<Clock::duration> unanswered;  // For how long a ping has been.
+    Clock::time_point checked;
+    std::atomic<Clock::time_point> ended = Clock::time_point::max();
+
+    bool has_ended() const { return ended.load() != Clock::time_point::max(); }
+  };
+  struct Blocked {
+    std::span<const int> ranks;
+    std::uint64_t id;
+    Clock::time_point since;
+  };
+
+  Job();
+  void require_usable() const;
+  void run_thread();
+  void finish();
+  [[noreturn]] void abort(const std::string& reason) const;
+
+  // These need the mutex.
+  void tell(int rank, Note note);
+  void listen();
+  void read_notes();
+  bool is_silent(int rank, Clock::time_point now);
+  void guard_blocked_call();
+
+  const pid_t process_;
+  MPI_Comm communicator_ = MPI_COMM_NULL;
+  int rank_ = 0;
+  std::uint64_t id_ = 0;
+  bool threaded_ = false;
+  int exit_status_ = 0;
+  std::atomic<bool> finalized_ = false;
+  std::atomic<Clock::duration> silence_{std::chrono::seconds(10)};
+  std::atomic<bool> stirred_ = false;
+  std::atomic<bool> dozing_ = false;
+  std::thread thread_;
+
+  std::mutex mutex_;  // Guards the rest.
+  std::condition_variable wake_;
+  bool finishing_ = false;
+  std::vector<Rank> ranks_;
+  Note incoming_{};
+  MPI_Request listening_ = MPI_REQUEST_NULL;
+  std::list<Outgoing> outgoing_;
+  std::set<std::pair<std::uint64_t, int>> ready_;
+  std::set<std::uint64_t> cancelled_;
+  std::optional<Blocked> blocked_;
+};
+
+}  // namespace libatoll::engines::mpi
