@@ -10,6 +10,7 @@
 
 #include "atoll/error.h"
 #include "base/log.h"
+#include "launchers/bootstrap.h"
 
 namespace libatoll::cli {
 namespace {
@@ -18,6 +19,7 @@ namespace {
 constexpr auto kTimeToFail = std::chrono::milliseconds(500);
 
 net::Fd lock_folder(const std::string& folder) {
+  if (folder.empty()) return {};
   std::error_code error;
   std::filesystem::create_directories(folder, error);
   if (error) throw Error(fmt::format("cannot create the folder {}: {}", folder, error.message()));
@@ -39,8 +41,28 @@ void allow_many_connections() {
 
 }  // namespace
 
+coordinator::ServerOptions options_for_serve(const CoordinatorOptions& options) {
+  coordinator::ServerOptions server{.folder = options.out,
+                                    .settings = {options.peers, options.slots, options.silence}};
+  if (!options.listen.empty()) server.listen = net::Address::parse(options.listen, "--listen");
+  if (!options.advertise.empty()) {
+    server.advertise = net::Address::parse(options.advertise, "--advertise");
+    if (server.advertise->is_wildcard())
+      throw std::invalid_argument("--advertise needs a host that peers can dial");
+  }
+  return server;
+}
+
+coordinator::ServerOptions options_for_launch(const CoordinatorOptions& options) {
+  coordinator::ServerOptions server = options_for_serve(options);
+  server.settings.launched = true;
+  for (int slot = 0; slot < options.peers; ++slot)
+    server.names.push_back(launchers::peer_name(slot));
+  return server;
+}
+
 HostedCoordinator::HostedCoordinator(coordinator::ServerOptions options)
-    : lock_(lock_folder(options.folder)) {
+    : lock_(lock_folder(options.folder)), env_(options.folder.empty()) {
   allow_many_connections();
   options.on_failure = [this](const std::string& reason) {
     log::write(log::Level::error, reason);

@@ -1,201 +1,106 @@
-#include <fmt/core.h>
-#include <poll.h>
-#include <sys/wait.h>
-#include <unistd.h>
+#include <fmt/format.h>
 
 #include <algorithm>
-#include <csignal>
-#include <cstring>
+#include <cmath>
 #include <filesystem>
+#include <list>
 
-#include "atoll/error.h"
 #include "base/log.h"
-#include "base/thread_pool.h"
-#include "cli/gpus.h"
+#include "cli/host_list.h"
 #include "cli/hosted_coordinator.h"
+#include "cli/local_peers.h"
 #include "cli/options.h"
-#include "cli/process.h"
-#include "cli/relay.h"
+#include "cli/remote_host.h"
+#include "cli/ssh.h"
+#include "launchers/bootstrap.h"
 
 namespace libatoll::cli {
 namespace {
 
-namespace fs = std::filesystem;
-using Clock = std::chrono::steady_clock;
+using launchers::variable;
 
-// From a signal until the peers that have not ended by themselves are killed.
-constexpr auto kTimeToStop = std::chrono::seconds(5);
+// Beyond --silence, so that peers that are cut off can first say so and save their work.
+constexpr int kSecondsOfGrace = 5;
 
-// Unlike fmt::print, this does not throw when the reader of the output has gone.
-void say(const std::string& text) { std::fputs(("atoll: " + text + '\n').c_str(), stderr); }
-
-class TemporaryFolder {
- public:
-  TemporaryFolder() : path_((fs::temp_directory_path() / "atoll-XXXXXX").string()) {
-    if (::mkdtemp(path_.data()) == nullptr) {
-      throw Error(fmt::format("cannot create {}: {}", path_, net::last_error()));
-    }
+// Peers inherit this process's environment.
+void export_variables(const LaunchOptions& options) {
+  for (const std::string& text : options.variables) {
+    const std::size_t equals = text.find('=');
+    const std::string name = text.substr(0, equals);
+    if (name.empty()) throw std::invalid_argument("--env takes NAME or NAME=VALUE");
+    if (equals != std::string::npos) ::setenv(name.c_str(), text.c_str() + equals + 1, 1);
+    if (std::getenv(name.c_str()) == nullptr)
+      throw std::invalid_argument(fmt::format("--env names {}, which is not set", name));
   }
-  ~TemporaryFolder() {
-    std::error_code ignored;
-    fs::remove_all(path_, ignored);
-  }
-  const std::string& path() const { return path_; }
+  if (!options.engine.empty()) ::setenv("ATOLL_ENGINE", options.engine.c_str(), 1);
+  if (!options.hosts.empty()) return;
+  ::setenv("ATOLL_ONE_JOB", "1", 1);
+  // Clusters often export another interface. Unless NCCL was named, it must open no port on one.
+  if (variable("ATOLL_ENGINE").empty()) ::setenv("NCCL_SOCKET_IFNAME", "lo", 1);
+}
 
- private:
-  std::string path_;
-};
+std::string as_mpirun(const LaunchOptions& options, const std::vector<Host>& hosts) {
+  std::string text = fmt::format("mpirun -n {}", options.coordinator.peers);
+  for (const Host& host : hosts)
+    text += fmt::format("{}{}:{}", &host == hosts.data() ? " -host " : ",", host.name, host.peers);
+  if (options.command[0].ends_with(".py")) text += ' ' + shell_quote(find_python());
+  for (const std::string& word : options.command) text += ' ' + shell_quote(word);
+  return text;
+}
 
-class Peers {
- public:
-  explicit Peers(HostedCoordinator& coordinator) : coordinator_(coordinator) {}
-  ~Peers() { signal_all(SIGKILL); }
-
-  void start(const std::string& name, const std::vector<std::string>& command,
-             const std::map<std::string, std::string>& environment) {
-    Child child = Child::start(command, environment);
-    const std::string prefix = '[' + name + "] ";
-    running_.emplace(
-        child.pid,
-        Peer{name, {std::move(child.out), stdout, prefix}, {std::move(child.err), stderr, prefix}});
-    say(fmt::format("started {} (pid {})", name, child.pid));
-  }
-
-  int supervise(const Signals& signals) {
-    while (!running_.empty()) {
-      std::vector<pollfd> watched{{signals.fd(), POLLIN, 0}};
-      std::vector<Relay*> relays{nullptr};
-      for (auto& [pid, peer] : running_) {
-        for (Relay* relay : {&peer.out, &peer.err}) {
-          watched.push_back({relay->fd(), POLLIN, 0});
-          relays.push_back(relay);
-        }
-      }
-      ::poll(watched.data(), watched.size(), stopped_by_ != 0 ? 100 : -1);
-      for (std::size_t i = 1; i < watched.size(); ++i) {
-        if (watched[i].revents != 0) relays[i]->pump();
-      }
-      if (watched[0].revents != 0) on_signal(signals.next());
-      if (stopped_by_ != 0 && Clock::now() > kill_at_) signal_all(SIGKILL);
-    }
-    if (stopped_by_ != 0 && !coordinator_.failed()) return 128 + stopped_by_;
-    return failed_ || coordinator_.failed() ? 1 : 0;
-  }
-
- private:
-  struct Peer {
-    std::string name;
-    Relay out;
-    Relay err;
-  };
-
-  void signal_all(int number) const {
-    for (const auto& [pid, peer] : running_) ::kill(-pid, number);
-  }
-
-  void on_signal(int number) {
-    if (number == SIGCHLD) return reap();
-    if (number == SIGTSTP) {
-      // Peers that went on would lose their coordinator.
-      signal_all(SIGSTOP);
-      ::raise(SIGSTOP);
-      return signal_all(SIGCONT);
-    }
-    if (stopped_by_ != 0) {
-      if (number == SIGINT) signal_all(SIGKILL);
-      return;
-    }
-    stopped_by_ = number;
-    kill_at_ = Clock::now() + kTimeToStop;
-    signal_all(number == SIGINT ? SIGINT : SIGTERM);
-  }
-
-  void reap() {
-    // Until a peer is reaped its id cannot be reused, so its group can be ended safely.
-    siginfo_t info{};
-    while (::waitid(P_ALL, 0, &info, WEXITED | WNOHANG | WNOWAIT) == 0 && info.si_pid != 0) {
-      const siginfo_t ended = std::exchange(info, {});
-      auto entry = running_.extract(ended.si_pid);
-      if (entry) ::kill(-ended.si_pid, SIGKILL);
-      ::waitpid(ended.si_pid, nullptr, 0);
-      if (entry) report(entry.mapped(), ended);
-    }
-  }
-
-  void report(Peer& peer, const siginfo_t& ended) {
-    coordinator_.on_process_ended(peer.name);
-    peer.out.drain();
-    peer.err.drain();
-    const bool exited = ended.si_code == CLD_EXITED;
-    if (exited && ended.si_status == 0) return;
-    failed_ = true;
-    if (stopped_by_ != 0) return;
-    const char* signal = exited ? nullptr : ::sigabbrev_np(ended.si_status);
-    say(exited ? fmt::format("{} exited with status {}", peer.name, ended.si_status)
-               : fmt::format("{} was killed by SIG{}", peer.name,
-                             signal != nullptr ? signal : std::to_string(ended.si_status)));
-  }
-
-  HostedCoordinator& coordinator_;
-  std::map<pid_t, Peer> running_;
-  bool failed_ = false;
-  int stopped_by_ = 0;
-  Clock::time_point kill_at_;
-};
-
-std::vector<std::string> resolve(std::vector<std::string> command) {
-  if (command[0].starts_with('-')) {
-    throw std::invalid_argument(
-        fmt::format("launch has no option {}; see atoll launch --help", command[0]));
-  }
-  if (!command[0].ends_with(".py")) return command;
-  if (::access(command[0].c_str(), R_OK) != 0) {
-    throw Error(fmt::format("cannot read {}: {}", command[0], net::last_error()));
-  }
-  command.insert(command.begin(), find_python());
-  return command;
+// The path by which the user came here is more likely than its target to exist on other hosts.
+std::string working_folder() {
+  std::error_code ignored;
+  const std::filesystem::path typed = variable("PWD");
+  const bool current = typed.is_absolute() && std::filesystem::equivalent(typed, ".", ignored);
+  return current ? typed : std::filesystem::current_path();
 }
 
 }  // namespace
 
-int launch(const LaunchOptions& options) {
+int launch(LaunchOptions options) {
   log::configure(log::Level::warning);
-  const std::vector<std::string> command = resolve(options.command);
-  const Signals signals({SIGCHLD, SIGINT, SIGTERM, SIGHUP, SIGPIPE, SIGTSTP});
-  std::optional<TemporaryFolder> temporary;
-  const std::string folder = options.out.empty() ? temporary.emplace().path() : options.out;
-
-  std::vector<std::string> names;
-  names.reserve(options.peers);
-  for (int slot = 0; slot < options.peers; ++slot) names.push_back(fmt::format("peer-{}", slot));
-  HostedCoordinator coordinator(
-      {.folder = fs::absolute(folder),
-       .listen = {"127.0.0.1"},
-       .settings = {.peers = options.peers, .silence = options.silence, .launched = true},
-       .names = names});
-
-  std::map<std::string, std::string> environment{{"ATOLL_INVITE", coordinator.invite_path()},
-                                                 {"ATOLL_ONE_JOB", "1"}};
-  if (!options.engine.empty()) environment["ATOLL_ENGINE"] = options.engine;
-  const auto suggest = [&](const char* name, const std::string& value) {
-    if (std::getenv(name) == nullptr) environment[name] = value;
-  };
-  suggest("OMP_NUM_THREADS",
-          std::to_string(std::max<std::size_t>(usable_cores() / options.peers, 1)));
-  suggest("PYTHONUNBUFFERED", "1");
-  // Clusters often export another interface. Unless NCCL was named, it must open no port on one.
-  const char* engine =
-      options.engine.empty() ? std::getenv("ATOLL_ENGINE") : options.engine.c_str();
-  if (engine == nullptr || *engine == '\0') environment["NCCL_SOCKET_IFNAME"] = "lo";
-  const std::vector<std::string> gpus = visible_gpus();
-
-  Peers peers(coordinator);
-  for (std::size_t slot = 0; slot < names.size(); ++slot) {
-    environment["ATOLL_NAME"] = names[slot];
-    if (!gpus.empty()) environment["CUDA_VISIBLE_DEVICES"] = gpus[slot % gpus.size()];
-    peers.start(names[slot], command, environment);
+  if (options.command[0].starts_with('-')) {
+    throw std::invalid_argument(
+        fmt::format("launch has no option {}; see atoll launch --help", options.command[0]));
   }
-  return peers.supervise(signals);
+  CoordinatorOptions& settings = options.coordinator;
+  std::vector<Host> hosts;
+  if (!options.hosts.empty()) {
+    hosts = parse_hosts(options.hosts, std::exchange(settings.peers, 0));
+    for (const Host& host : hosts) settings.peers += host.peers;
+  } else {
+    if (settings.peers == 0) throw std::invalid_argument("-n is required: how many peers?");
+    settings.listen = "127.0.0.1:0";
+  }
+  export_variables(options);
+  if (variable("ATOLL_ENGINE") == "mpi") {
+    throw std::invalid_argument(
+        "only MPI's own launcher can start peers for the mpi engine. Run: " +
+        as_mpirun(options, hosts));
+  }
+
+  Supervisor supervisor;
+  HostedCoordinator coordinator(options_for_launch(settings));
+  const auto on_end = [&](int slot) { coordinator.on_process_ended(launchers::peer_name(slot)); };
+  PeersPlan plan{options.command, coordinator.invite().encode(), 0, settings.peers};
+  std::optional<LocalPeers> local;
+  std::list<RemoteHost> remote;
+  if (hosts.empty()) local.emplace(supervisor, plan, on_end);
+  for (const Host& host : hosts) {
+    plan.host = host.name;
+    plan.count = host.peers;
+    const Orders orders{plan, working_folder(), portable_environment(options.variables),
+                        static_cast<int>(std::ceil(settings.silence)) + kSecondsOfGrace};
+    remote.emplace_back(supervisor, agent_command(host.name, options, orders.silence), orders,
+                        on_end);
+    plan.first_slot += host.peers;
+  }
+
+  const int stopped_by = supervisor.run();
+  if (coordinator.failed()) return 1;
+  if (stopped_by != 0) return 128 + stopped_by;
+  return (local && local->failed()) || std::ranges::any_of(remote, &RemoteHost::failed) ? 1 : 0;
 }
 
 }  // namespace libatoll::cli

@@ -4,13 +4,12 @@
 #include <CLI/CLI.hpp>
 
 #include "base/log.h"
+#include "cli/host_list.h"
 #include "cli/options.h"
 #include "cli/process.h"
 
 namespace libatoll::cli {
 namespace {
-
-constexpr int kMostPeers = 1 << 16;
 
 void add_silence(CLI::App& command, double& silence) {
   command.add_option("--silence", silence, "Seconds after which a silent peer counts as lost")
@@ -29,6 +28,38 @@ CLI::Option* add_count(CLI::App& command, const std::string& name, int& count,
       ->check(CLI::Range(1, kMostPeers).description(""));
 }
 
+void add_addresses(CLI::App& command, CoordinatorOptions& options) {
+  command
+      .add_option(
+          "--listen", options.listen,
+          "For the coordinator. Default: every interface, on the folder's port or a free one")
+      ->type_name("HOST:PORT");
+  command
+      .add_option("--advertise", options.advertise,
+                  "What peers dial. Default: this machine's addresses")
+      ->type_name("HOST:PORT");
+}
+
+void add_launch_options(CLI::App& command, LaunchOptions& options) {
+  add_count(command, "-n,--peers", options.coordinator.peers, "How many peers");
+  command.add_option("--hosts", options.hosts, "Start them over ssh: a,b or a:2,b:4")
+      ->type_name("LIST")
+      ->check([](const std::string& text) { return text.empty() ? "names no host" : ""; });
+  command.add_option("--ssh-option", options.ssh_options, "As for ssh -o, such as Port=2222")
+      ->type_name("KEY=VALUE")
+      ->allow_extra_args(false);
+  command.add_option("--ssh-config", options.ssh_config, "As for ssh -F")->type_name("FILE");
+  add_addresses(command, options.coordinator);
+  for (const char* name : {"--ssh-option", "--ssh-config", "--listen", "--advertise"})
+    command.get_option(name)->needs("--hosts");
+  command.add_option("--env", options.variables, "Give the peers this variable, on every host")
+      ->type_name("NAME[=VALUE]")
+      ->allow_extra_args(false);
+  command.add_option("--engine", options.engine, "How peers exchange data")
+      ->check(CLI::IsMember({"stream", "mpi", "gloo", "nccl"}));
+  add_silence(command, options.coordinator.silence);
+}
+
 int run(int argc, char** argv) {
   // The demo is a Python program with options of its own.
   if (argc > 1 && std::string_view(argv[1]) == "demo") {
@@ -43,29 +74,19 @@ int run(int argc, char** argv) {
 
   LaunchOptions launching;
   CLI::App& launcher =
-      *app.add_subcommand("launch", "Start a coordinator and N peers on this machine");
-  add_count(launcher, "-n,--peers", launching.peers, "How many peers")->required();
-  launcher.add_option("--out", launching.out, "Keep the coordinator's files here")
+      *app.add_subcommand("launch", "Start a coordinator and N peers, here or over ssh");
+  add_launch_options(launcher, launching);
+  launcher.add_option("--out", launching.coordinator.out, "Keep the coordinator's files here")
       ->type_name("DIR");
-  launcher.add_option("--engine", launching.engine, "How peers exchange data")
-      ->check(CLI::IsMember({"stream", "mpi", "gloo", "nccl"}));
-  add_silence(launcher, launching.silence);
   launcher.add_option("command", launching.command, "A program or a .py file, and its arguments")
       ->required();
   launcher.positionals_at_end();
 
-  ServeOptions serving;
+  CoordinatorOptions serving;
   CLI::App& server =
       *app.add_subcommand("serve", "Run a coordinator, and write an invite for its peers");
   server.add_option("--out", serving.out, "The run's folder")->required()->type_name("DIR");
-  server
-      .add_option("--listen", serving.listen,
-                  "Default: every interface, on the folder's port or a free one")
-      ->type_name("HOST:PORT");
-  server
-      .add_option("--advertise", serving.advertise,
-                  "What peers dial. Default: this machine's addresses")
-      ->type_name("HOST:PORT");
+  add_addresses(server, serving);
   add_count(server, "--peers", serving.peers, "Start once this many have connected")
       ->capture_default_str();
   add_count(server, "--slots", serving.slots,
@@ -74,6 +95,16 @@ int run(int argc, char** argv) {
 
   app.add_subcommand("demo", "Train a small transformer on several peers");
 
+  // Only Atoll itself runs these two, and an empty group hides them.
+  CoordinateOptions coordinating;
+  CLI::App& embedded = *app.add_subcommand("coordinate")->group("");
+  embedded.add_option("--for", coordinating.version)->required();
+  embedded.add_option("--scratch", coordinating.scratch);
+  add_count(embedded, "--peers", coordinating.coordinator.peers, "");
+  add_addresses(embedded, coordinating.coordinator);
+  add_silence(embedded, coordinating.coordinator.silence);
+  const CLI::App& remote = *app.add_subcommand("agent")->group("");
+
   try {
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {
@@ -81,6 +112,8 @@ int run(int argc, char** argv) {
   }
   if (launcher.parsed()) return launch(launching);
   if (server.parsed()) return serve(serving);
+  if (embedded.parsed()) return coordinate(coordinating);
+  if (remote.parsed()) return agent();
   fmt::print(stderr, "{}", app.help());
   return 2;
 }

@@ -5,8 +5,8 @@
 
 namespace libatoll::cli {
 
-struct ServeOptions {
-  std::string out;
+struct CoordinatorOptions {
+  std::string out;  ///< Empty to write no file.
   std::string listen;
   std::string advertise;
   int peers = 1;
@@ -15,15 +15,27 @@ struct ServeOptions {
 };
 
 struct LaunchOptions {
-  int peers = 1;
-  std::string out;  ///< Empty for a temporary folder.
+  CoordinatorOptions coordinator{.peers = 0};  ///< With 0 peers, `hosts` must count them.
   std::string engine;
-  double silence = 10;
+  std::string hosts;  ///< Empty for this machine.
+  std::string ssh_config;
+  std::vector<std::string> ssh_options;
+  std::vector<std::string> variables;  ///< NAME or NAME=VALUE.
   std::vector<std::string> command;
 };
 
+struct CoordinateOptions {
+  CoordinatorOptions coordinator;
+  std::string version;  ///< Of the library that asks.
+  std::string scratch;  ///< Removed if rank 0 goes before the run has started.
+};
+
 /// These return the program's exit status, and throw on what keeps them from starting.
-int serve(const ServeOptions& options);
-int launch(const LaunchOptions& options);
+int serve(const CoordinatorOptions& options);
+int launch(LaunchOptions options);
+/// Runs the coordinator of a job under torchrun, mpirun or srun.
+int coordinate(const CoordinateOptions& options);
+/// Runs one host's peers for `launch`, which holds its standard streams.
+int agent();
 
 }  // namespace libatoll::cli

@@ -4,12 +4,14 @@
 #include <fmt/core.h>
 #include <sys/prctl.h>
 #include <sys/signalfd.h>
+#include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include <array>
 #include <csignal>
 #include <filesystem>
+#include <optional>
 
 #include "atoll/error.h"
 
@@ -34,28 +36,33 @@ std::vector<std::string> environment_with(const std::map<std::string, std::strin
   return all;
 }
 
-// The writing end is for a child, so it cannot be an Fd.
+// One end is for a child, so it cannot be an Fd. The child writes to a pipe, and reads a socket.
 struct Pipe {
-  Pipe()
-      : reading([this] {
+  explicit Pipe(bool socket = false)
+      : ours([&] {
           std::array<int, 2> ends{-1, -1};
-          if (::pipe2(ends.data(), O_CLOEXEC) == 0) writing = ends[1];
+          if ((socket ? ::socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data())
+                      : ::pipe2(ends.data(), O_CLOEXEC)) == 0) {
+            theirs = ends[1];
+          }
           return ends[0];
         }) {
-    if (!reading) throw Error("cannot make a pipe: " + net::last_error());
+    if (!ours) throw Error("cannot make a pipe: " + net::last_error());
   }
-  ~Pipe() { close_writing(); }
+  ~Pipe() { close_theirs(); }
   Pipe(const Pipe&) = delete;
   Pipe& operator=(const Pipe&) = delete;
-  void close_writing() {
-    if (writing >= 0) ::close(std::exchange(writing, -1));
+  void close_theirs() {
+    if (theirs >= 0) ::close(std::exchange(theirs, -1));
   }
 
-  int writing = -1;
-  net::Fd reading;
+  int theirs = -1;
+  net::Fd ours;
 };
 
 }  // namespace
+
+std::string own_program() { return std::filesystem::read_symlink("/proc/self/exe"); }
 
 std::string find_python() {
   std::error_code error;
@@ -91,43 +98,45 @@ int Signals::next() const {
 }
 
 Child Child::start(const std::vector<std::string>& command,
-                   const std::map<std::string, std::string>& environment) {
+                   const std::map<std::string, std::string>& environment, Input input) {
   const std::vector<std::string> variables = environment_with(environment);
   const std::vector<char*> argv = pointers_to(command);
   const std::vector<char*> envp = pointers_to(variables);
   Pipe out;
   Pipe err;
   Pipe failure;
+  std::optional<Pipe> in;
+  if (input == Input::socket) in.emplace(true);
   const pid_t parent = ::getpid();
 
   const pid_t pid = ::fork();
   if (pid < 0) throw Error("cannot start a process: " + net::last_error());
   if (pid == 0) {
-    ::setpgid(0, 0);
+    in ? ::setsid() : ::setpgid(0, 0);
     ::prctl(PR_SET_PDEATHSIG, SIGKILL);
     if (::getppid() != parent) ::_exit(1);
-    ::dup2(::open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
-    ::dup2(out.writing, STDOUT_FILENO);
-    ::dup2(err.writing, STDERR_FILENO);
+    ::dup2(in ? in->theirs : ::open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
+    ::dup2(out.theirs, STDOUT_FILENO);
+    ::dup2(err.theirs, STDERR_FILENO);
     ::signal(SIGINT, SIG_DFL);
     sigset_t none;
     sigemptyset(&none);
     ::sigprocmask(SIG_SETMASK, &none, nullptr);
     ::execvpe(argv[0], argv.data(), envp.data());
     const int reason = errno;
-    ::_exit(::write(failure.writing, &reason, sizeof(reason)) < 0 ? 126 : 127);
+    ::_exit(::write(failure.theirs, &reason, sizeof(reason)) < 0 ? 126 : 127);
   }
 
-  failure.close_writing();
+  failure.close_theirs();
   int reason = 0;
-  if (::read(failure.reading.get(), &reason, sizeof(reason)) > 0) {
+  if (::read(failure.ours.get(), &reason, sizeof(reason)) > 0) {
     ::waitpid(pid, nullptr, 0);
     throw Error(
         fmt::format("cannot run {}: {}", command[0], std::generic_category().message(reason)));
   }
-  ::fcntl(out.reading.get(), F_SETFL, O_NONBLOCK);
-  ::fcntl(err.reading.get(), F_SETFL, O_NONBLOCK);
-  return {pid, std::move(out.reading), std::move(err.reading)};
+  ::fcntl(out.ours.get(), F_SETFL, O_NONBLOCK);
+  ::fcntl(err.ours.get(), F_SETFL, O_NONBLOCK);
+  return {pid, std::move(out.ours), std::move(err.ours), in ? std::move(in->ours) : net::Fd{}};
 }
 
 }  // namespace libatoll::cli

@@ -11,6 +11,8 @@
 
 namespace libatoll::cli {
 
+std::string own_program();
+
 /// The Python of the environment that this program is installed in, or else the one on PATH.
 std::string find_python();
 
@@ -31,13 +33,18 @@ class Signals {
 
 /// A process that leads a process group of its own, and is killed if this one dies.
 struct Child {
+  /// One with a socket for its standard input also has no terminal to prompt on.
+  enum class Input { none, socket };
+
   pid_t pid = 0;
   net::Fd out;  ///< Its standard output and error, as pipes that do not block.
   net::Fd err;
+  net::Fd in;
 
   /// Throws Error if the program cannot be run.
   static Child start(const std::vector<std::string>& command,
-                     const std::map<std::string, std::string>& environment);
+                     const std::map<std::string, std::string>& environment,
+                     Input input = Input::none);
 };
 
 }  // namespace libatoll::cli

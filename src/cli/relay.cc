@@ -45,9 +45,10 @@ void Relay::emit(bool all) {
     if (end == std::string_view::npos && !all) break;
     if (end != std::string_view::npos && rest.substr(end, 2) == "\r\n") ++end;
     const std::string_view line = rest.substr(0, end == std::string_view::npos ? end : end + 1);
+    rest.remove_prefix(line.size());
+    if (filter_ && filter_(line)) continue;
     lines.append(prefix_).append(line);
     if (end == std::string_view::npos) lines += '\n';
-    rest.remove_prefix(line.size());
   }
   pending_.erase(0, pending_.size() - rest.size());
   std::fwrite(lines.data(), 1, lines.size(), to_);

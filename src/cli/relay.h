@@ -1,7 +1,9 @@
 #pragma once
 
 #include <cstdio>
+#include <functional>
 #include <string>
+#include <string_view>
 
 #include "net/real/fd.h"
 
@@ -12,8 +14,11 @@ namespace libatoll::cli {
 /// alive.
 class Relay {
  public:
-  Relay(net::Fd from, std::FILE* to, std::string prefix)
-      : from_(std::move(from)), to_(to), prefix_(std::move(prefix)) {}
+  /// Says whether it took a line, which is then not copied.
+  using Filter = std::function<bool(std::string_view line)>;
+
+  Relay(net::Fd from, std::FILE* to, std::string prefix, Filter filter = {})
+      : from_(std::move(from)), to_(to), prefix_(std::move(prefix)), filter_(std::move(filter)) {}
 
   /// -1 once the pipe has ended.
   int fd() const { return from_.get(); }
@@ -28,6 +33,7 @@ class Relay {
   net::Fd from_;
   std::FILE* to_;
   std::string prefix_;
+  Filter filter_;
   std::string pending_;
 };
 

@@ -9,23 +9,16 @@
 
 namespace libatoll::cli {
 
-int serve(const ServeOptions& options) {
+int serve(const CoordinatorOptions& options) {
   log::configure(log::Level::info);
   if (options.slots > 0 && options.peers > options.slots) {
     throw std::invalid_argument(fmt::format("--peers {} could never connect with --slots {}",
                                             options.peers, options.slots));
   }
-  coordinator::ServerOptions server{.folder = options.out,
-                                    .settings = {options.peers, options.slots, options.silence}};
-  if (!options.listen.empty()) server.listen = net::Address::parse(options.listen, "--listen");
-  if (!options.advertise.empty()) {
-    server.advertise = net::Address::parse(options.advertise, "--advertise");
-    if (server.advertise->is_wildcard())
-      throw std::invalid_argument("--advertise needs a host that peers can dial");
-  }
+  if (options.out.empty()) throw std::invalid_argument("--out needs the name of a folder");
 
   const Signals signals({SIGINT, SIGTERM});
-  const HostedCoordinator coordinator(std::move(server));
+  const HostedCoordinator coordinator(options_for_serve(options));
   std::vector<std::string> addresses;
   for (const net::Address& address : coordinator.invite().addresses)
     addresses.push_back(address.to_string());

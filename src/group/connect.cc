@@ -12,12 +12,18 @@
 #include "base/log.h"
 #include "engines/stream/local_port.h"
 #include "group/session.h"
+#include "launchers/bootstrap.h"
+#include "launchers/forwarding_env.h"
 #include "net/real/real_env.h"
 
 namespace libatoll {
 namespace {
 
 using coordinator::Invite;
+using launchers::Job;
+
+// A launched job's coordinator listens before its invite is given out.
+constexpr net::Duration kPatienceInAJob = std::chrono::seconds(20);
 
 std::string setting(const std::string& given, const char* variable) {
   const char* value = std::getenv(variable);
@@ -56,26 +62,17 @@ Invite find_invite(net::Env& env, const std::string& text, const ConnectOptions&
   }
 }
 
-// A job that a cluster launcher started would otherwise train as so many groups of one.
-void refuse_other_launchers() {
-  for (const char* variable :
-       {"WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"}) {
-    if (std::strtol(setting({}, variable).c_str(), nullptr, 10) > 1) {
-      throw Error(
-          fmt::format("{} says that this is one of several processes, but there is no invite. "
-                      "Use `atoll launch`, or run `atoll serve` and set ATOLL_INVITE",
-                      variable));
-    }
-  }
-}
-
 // A spawned worker imports its parent's script, and inherits the variables that make that script a
 // peer. This one says that they are taken, and by which process.
 constexpr const char* kClaim = "ATOLL_CONNECTED";
 
-std::string claim_on(const std::string& invite, const std::string& name) {
-  const std::string both = invite + '\n' + name;
+std::string claim_on(const std::string& run, const std::string& name) {
+  const std::string both = run + '\n' + name;
   return fmt::format("{:x}:", hash(std::as_bytes(std::span{both})));
+}
+
+std::string claim_on(const Job& job) {
+  return claim_on(job.launcher + job.id, std::to_string(job.rank));
 }
 
 bool claimed_by_a_parent(const std::string& claim) {
@@ -88,17 +85,153 @@ std::shared_ptr<void> hold(const std::string& claim) {
   return {nullptr, [](void*) { ::unsetenv(kClaim); }};
 }
 
+// A launcher may run several of its nodes on one machine, and local_rank follows the launcher.
+class NodeEnv final : public launchers::ForwardingEnv {
+ public:
+  explicit NodeEnv(std::string node) : node_(std::move(node)) {}
+  std::string host_id() const override { return ForwardingEnv::host_id() + '/' + node_; }
+
+ private:
+  std::string node_;
+};
+
 // NCCL neither authenticates nor encrypts, so only a launcher that has started all peers as one job
 // may make it the default.
-DeviceLinks::Use use_of_nccl(const std::string& engine) {
+DeviceLinks::Use use_of_nccl(const std::string& engine, bool one_job) {
   using Use = DeviceLinks::Use;
-  if (engine.empty()) return setting({}, "ATOLL_ONE_JOB") == "1" ? Use::if_possible : Use::never;
+  if (engine.empty()) return one_job ? Use::if_possible : Use::never;
   if (engine == "stream" || engine == "mpi" || engine == "gloo") return Use::never;
   if (engine != "nccl") {
     throw std::invalid_argument(fmt::format(
         "unknown engine '{}'; choose from stream, mpi, gloo, nccl", log::printable(engine)));
   }
+  kernels::count_gpus();  // Throws if there are none.
   return Use::always;
+}
+
+SessionOptions basic_options(const ConnectOptions& options) {
+  return {.name = setting(options.name, "ATOLL_NAME"),
+          .patience = net::from_seconds(options.timeout.count()),
+          .check_interrupt = options.check_interrupt,
+          .threads = std::min<std::size_t>(
+              std::strtoul(setting({}, "OMP_NUM_THREADS").c_str(), nullptr, 10), usable_cores()),
+          .forked = [depth = net::fork_depth()] { return net::fork_depth() != depth; }};
+}
+
+SessionOptions peer_options(const ConnectOptions& options, const std::string& engine,
+                            bool one_job) {
+  SessionOptions session = basic_options(options);
+  session.nccl = use_of_nccl(engine, one_job);
+  if (engine == "mpi" || engine == "gloo") session.engine = engine;
+  const std::string listen = setting(options.listen, "ATOLL_LISTEN");
+  const std::string advertise = setting(options.advertise, "ATOLL_ADVERTISE");
+  if (!listen.empty()) session.listen = net::Address::parse(listen, "ATOLL_LISTEN");
+  if (!advertise.empty()) session.advertise = net::Address::parse(advertise, "ATOLL_ADVERTISE");
+  return session;
+}
+
+bool on_one_host(const Invite& invite) {
+  return std::ranges::all_of(invite.addresses, &net::Address::is_loopback);
+}
+
+std::shared_ptr<Session> join(std::shared_ptr<net::Env> env, net::RealEnv& real,
+                              SessionOptions session, const ConnectOptions& options) {
+  // A run whose coordinator only this host can reach needs no open port.
+  if (on_one_host(*session.invite) && setting(options.listen, "ATOLL_LISTEN").empty() &&
+      !session.advertise) {
+    session.listen.host = "127.0.0.1";
+  }
+  auto local = options.shared_memory ? std::make_unique<engines::LocalPort>(real) : nullptr;
+  return Session::open(std::move(env), std::move(session), std::move(local));
+}
+
+std::shared_ptr<Session> run_alone(SessionOptions session) {
+  return Session::open(std::make_shared<net::RealEnv>(), std::move(session), nullptr);
+}
+
+std::shared_ptr<Session> join_by_invite(const std::string& invite, const ConnectOptions& options,
+                                        const std::string& engine) {
+  SessionOptions session = peer_options(options, engine, setting({}, "ATOLL_ONE_JOB") == "1");
+  const std::string claim = claim_on(invite, session.name);
+  if (options.invite.empty() && claimed_by_a_parent(claim)) {
+    log::warning(
+        "a parent of this process has joined the run with the same environment, so this "
+        "one runs alone. To make it a peer, give it an ATOLL_NAME of its own");
+    return run_alone(basic_options(options));
+  }
+  if (options.invite.empty()) session.claim = hold(claim);
+
+  const auto env = std::make_shared<net::RealEnv>();
+  session.invite = find_invite(*env, invite, options);
+  if (!on_one_host(*session.invite) && session.nccl == DeviceLinks::Use::if_possible)
+    session.nccl = DeviceLinks::Use::never;
+  return join(env, *env, std::move(session), options);
+}
+
+// The engine of a job that names none.
+std::string default_engine(const Job& job) {
+  if (!job.has_mpi) return "stream";
+  try {
+    if (launchers::start_mpi(job).threaded()) return "mpi";
+    throw Error("MPI was started without MPI_THREAD_MULTIPLE, which the mpi engine needs");
+  } catch (const Error& error) {
+    // Many clusters offer PMI to every step, whether or not its program has a use for MPI.
+    const auto level = job.launcher == "mpirun" ? log::Level::warning : log::Level::info;
+    if (job.rank == 0) log::write(level, fmt::format("using the stream engine: {}", error.what()));
+    return "stream";
+  }
+}
+
+SessionOptions options_in_job(const Job& job, const ConnectOptions& options,
+                              const std::string& engine) {
+  SessionOptions session = peer_options(options, engine, true);
+  if (job.size > 1 && !session.name.empty()) {
+    throw std::invalid_argument(fmt::format(
+        "under {} a peer is named for its rank; remove name= and ATOLL_NAME", job.launcher));
+  }
+  if (job.size > 1 && engine == "mpi" && !job.has_mpi) {
+    throw std::invalid_argument(fmt::format(
+        "{} did not start these peers as an MPI job. For the mpi engine, use mpirun, or srun with "
+        "--mpi=pmix or --mpi=pmi2",
+        job.launcher));
+  }
+  if (job.size > 1) session.name = launchers::peer_name(job.rank);
+  session.patience = std::min(session.patience, kPatienceInAJob);
+  return session;
+}
+
+std::shared_ptr<Session> join_job(const Job& job, const ConnectOptions& options,
+                                  const std::string& engine) {
+  SessionOptions session;
+  std::exception_ptr failure;
+  try {
+    session = options_in_job(job, options, engine);
+  } catch (const std::exception&) {
+    failure = std::current_exception();
+  }
+  // No other process will take the place of one that never comes, so the whole start is bounded.
+  const auto wait = std::make_shared<launchers::Wait>(options.timeout, options.check_interrupt);
+  const auto bootstrap = std::make_shared<launchers::Bootstrap>(
+      job, session.listen.host, session.advertise ? session.advertise->host : "", failure, *wait);
+  if (engine.empty()) session.engine = default_engine(job);
+  session.invite = bootstrap->invite();
+  session.claim = std::make_shared<std::pair<std::shared_ptr<void>, std::shared_ptr<void>>>(
+      hold(claim_on(job)), bootstrap);
+
+  session.check_interrupt = [starting = std::weak_ptr(wait), check = options.check_interrupt] {
+    if (const auto held = starting.lock()) return held->check("the other ranks to connect");
+    if (check) check();
+  };
+  const auto env = std::make_shared<NodeEnv>(job.node);
+  std::shared_ptr<Session> joined;
+  try {
+    joined = join(env, env->real(), std::move(session), options);
+  } catch (const Timeout& error) {
+    if (job.rank == 0) throw;
+    throw Timeout(fmt::format("{} (rank 0 started the coordinator; see its output)", error.what()));
+  }
+  bootstrap->on_joined();
+  return joined;
 }
 
 std::shared_ptr<Session> open_session(const ConnectOptions& options) {
@@ -106,49 +239,24 @@ std::shared_ptr<Session> open_session(const ConnectOptions& options) {
   if (!(options.timeout.count() > 0 && options.timeout <= std::chrono::years(100))) {
     throw std::invalid_argument("timeout must be a positive number of seconds, and finite");
   }
-
-  auto env = std::make_shared<net::RealEnv>();
   const std::string engine = setting(options.engine, "ATOLL_ENGINE");
-  SessionOptions session{
-      .name = setting(options.name, "ATOLL_NAME"),
-      .engine = engine.empty() || engine == "nccl" ? "stream" : engine,
-      .patience = net::from_seconds(options.timeout.count()),
-      .check_interrupt = options.check_interrupt,
-      .nccl = use_of_nccl(engine),
-      .threads = std::min<std::size_t>(
-          std::strtoul(setting({}, "OMP_NUM_THREADS").c_str(), nullptr, 10), usable_cores()),
-      .forked = [depth = net::fork_depth()] { return net::fork_depth() != depth; }};
-  if (session.nccl == DeviceLinks::Use::always) kernels::count_gpus();  // Throws if there are none.
   const std::string invite = setting(options.invite, "ATOLL_INVITE");
-  if (invite.empty()) {
-    refuse_other_launchers();
-    if (!options.listen.empty() || !options.advertise.empty()) {
-      throw std::invalid_argument("listen and advertise have no effect without an invite");
-    }
-    return Session::open(env, std::move(session), nullptr);
-  }
+  if (!invite.empty()) return join_by_invite(invite, options, engine);
 
-  const std::string claim = claim_on(invite, session.name);
-  if (options.invite.empty() && claimed_by_a_parent(claim)) {
-    log::warning(
-        "a parent of this process has joined the run with the same environment, so this "
-        "one runs alone. To make it a peer, give it an ATOLL_NAME of its own");
-    return Session::open(env, std::move(session), nullptr);
+  const bool avoid_mpi = engine == "stream" || engine == "gloo" || engine == "nccl";
+  const Job job = launchers::find_job(avoid_mpi).value_or(Job{});
+  if (claimed_by_a_parent(claim_on(job))) {
+    if (job.size > 1) log::warning("a parent of this process is its job's peer, so it runs alone");
+    return run_alone(basic_options(options));
   }
-  if (options.invite.empty()) session.claim = hold(claim);
-
-  const std::string listen = setting(options.listen, "ATOLL_LISTEN");
-  const std::string advertise = setting(options.advertise, "ATOLL_ADVERTISE");
-  if (!listen.empty()) session.listen = net::Address::parse(listen, "ATOLL_LISTEN");
-  if (!advertise.empty()) session.advertise = net::Address::parse(advertise, "ATOLL_ADVERTISE");
-  session.invite = find_invite(*env, invite, options);
-  // A run whose coordinator only this host can reach needs no open port.
-  const bool one_host = std::ranges::all_of(session.invite->addresses, &net::Address::is_loopback);
-  if (one_host && listen.empty() && advertise.empty()) session.listen.host = "127.0.0.1";
-  if (!one_host && session.nccl == DeviceLinks::Use::if_possible)
-    session.nccl = DeviceLinks::Use::never;
-  auto local = options.shared_memory ? std::make_unique<engines::LocalPort>(*env) : nullptr;
-  return Session::open(env, std::move(session), std::move(local));
+  if (job.launcher.empty() && !(options.listen.empty() && options.advertise.empty()))
+    throw std::invalid_argument("listen and advertise have no effect without an invite");
+  // An engine in a module is opened even for one peer, so that a script fails where it is tried.
+  if (job.size > 1 || engine == "mpi" || engine == "gloo" || (engine.empty() && job.has_mpi))
+    return join_job(job, options, engine);
+  SessionOptions session = basic_options(options);
+  session.nccl = use_of_nccl(engine, false);
+  return run_alone(std::move(session));
 }
 
 bool same_settings(const ConnectOptions& a, const ConnectOptions& b) {
