@@ -20,7 +20,6 @@ namespace libatoll {
 namespace {
 
 using coordinator::Invite;
-using launchers::Job;
 
 // A launched job's coordinator listens before its invite is given out.
 constexpr net::Duration kPatienceInAJob = std::chrono::seconds(20);
@@ -71,7 +70,7 @@ std::string claim_on(const std::string& run, const std::string& name) {
   return fmt::format("{:x}:", hash(std::as_bytes(std::span{both})));
 }
 
-std::string claim_on(const Job& job) {
+std::string claim_on(const launchers::Job& job) {
   return claim_on(job.launcher + job.id, std::to_string(job.rank));
 }
 
@@ -169,7 +168,7 @@ std::shared_ptr<Session> join_by_invite(const std::string& invite, const Connect
 }
 
 // The engine of a job that names none.
-std::string default_engine(const Job& job) {
+std::string default_engine(const launchers::Job& job) {
   if (!job.has_mpi) return "stream";
   try {
     if (launchers::start_mpi(job).threaded()) return "mpi";
@@ -182,7 +181,7 @@ std::string default_engine(const Job& job) {
   }
 }
 
-SessionOptions options_in_job(const Job& job, const ConnectOptions& options,
+SessionOptions options_in_job(const launchers::Job& job, const ConnectOptions& options,
                               const std::string& engine) {
   SessionOptions session = peer_options(options, engine, true);
   if (job.size > 1 && !session.name.empty()) {
@@ -200,7 +199,7 @@ SessionOptions options_in_job(const Job& job, const ConnectOptions& options,
   return session;
 }
 
-std::shared_ptr<Session> join_job(const Job& job, const ConnectOptions& options,
+std::shared_ptr<Session> join_job(const launchers::Job& job, const ConnectOptions& options,
                                   const std::string& engine) {
   SessionOptions session;
   std::exception_ptr failure;
@@ -244,7 +243,7 @@ std::shared_ptr<Session> open_session(const ConnectOptions& options) {
   if (!invite.empty()) return join_by_invite(invite, options, engine);
 
   const bool avoid_mpi = engine == "stream" || engine == "gloo" || engine == "nccl";
-  const Job job = launchers::find_job(avoid_mpi).value_or(Job{});
+  const auto job = launchers::find_job(avoid_mpi).value_or(launchers::Job{});
   if (claimed_by_a_parent(claim_on(job))) {
     if (job.size > 1) log::warning("a parent of this process is its job's peer, so it runs alone");
     return run_alone(basic_options(options));
