@@ -23,9 +23,11 @@ std::filesystem::path own_file() {
 
 }  // namespace
 
-const void* open_module(const char* file, const char* entry, std::string_view advice) {
+const void* open_module(const char* file, const char* entry, std::string_view advice,
+                        Binding binding) {
   const std::string path = own_file().replace_filename(file);
-  void* const library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
+  const int depth = binding == Binding::module_first ? RTLD_DEEPBIND : 0;
+  void* const library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL | depth);
   if (library == nullptr) throw Error(fmt::format("{} ({})", advice, dlerror()));
   auto* const open = reinterpret_cast<const void* (*)(const char*)>(dlsym(library, entry));
   const void* const loaded = open != nullptr ? open(ATOLL_VERSION) : nullptr;

@@ -4,14 +4,19 @@
 
 namespace libatoll {
 
+/// Whose symbol a module gets, where the program and the module's own libraries both have one.
+enum class Binding { program_first, module_first };
+
 /// Loads a module from beside the program or library that holds the core, and never unloads it.
 /// Its function `entry` takes the core's version, and gives the module's interface, or null for
 /// another version. If the file does not load, the Error starts with `advice`.
-const void* open_module(const char* file, const char* entry, std::string_view advice);
+const void* open_module(const char* file, const char* entry, std::string_view advice,
+                        Binding binding);
 
 template <class Interface>
-const Interface& load_module(const char* file, const char* entry, std::string_view advice) {
-  return *static_cast<const Interface*>(open_module(file, entry, advice));
+const Interface& load_module(const char* file, const char* entry, std::string_view advice,
+                             Binding binding = Binding::program_first) {
+  return *static_cast<const Interface*>(open_module(file, entry, advice, binding));
 }
 
 }  // namespace libatoll

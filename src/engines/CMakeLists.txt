@@ -1,8 +1,9 @@
 target_sources(atoll PRIVATE
-  device_engine.cc open_engine.cc
+  device_engine.cc open_engine.cc window_link.cc
   stream/local_port.cc stream/memory_link.cc stream/network_link.cc stream/ring_copier.cc
   stream/stream_engine.cc)
 
+add_subdirectory(gloo)
 add_subdirectory(mpi)
 
 if(TARGET atoll_cuda)

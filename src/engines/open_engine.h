@@ -20,6 +20,9 @@ struct EngineSetup {
   std::function<void(const coordinator::Broken&)> report;
 };
 
+/// The mpi engine, but for peers on one host, which share memory as in the stream engine.
+inline constexpr const char* kMpiBetweenHosts = "mpi-between-hosts";
+
 /// Throws std::invalid_argument for an unknown name, and for an engine that is missing an Error
 /// that says what to install.
 std::unique_ptr<Engine> open_engine(const std::string& name, EngineSetup setup);

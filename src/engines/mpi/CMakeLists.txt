@@ -1,4 +1,4 @@
-target_sources(atoll PRIVATE load.cc)
+target_sources(atoll PRIVATE engine.cc load.cc)
 
 # MPI has two binary interfaces in wide use, so the one source makes a module for each.
 function(atoll_add_mpi name)
@@ -9,7 +9,8 @@ function(atoll_add_mpi name)
     message(STATUS "Building without the ${name} module")
     return()
   endif()
-  atoll_add_module(atoll_${name} job.cc module.cc)
+  atoll_add_module(atoll_${name} collectives.cc job.cc module.cc pipe.cc
+    ${PROJECT_SOURCE_DIR}/src/base/tensor.cc)
   target_compile_definitions(atoll_${name} PRIVATE OMPI_SKIP_MPICXX MPICH_SKIP_MPICXX)
   target_link_libraries(atoll_${name} PRIVATE PkgConfig::${name})
 endfunction()

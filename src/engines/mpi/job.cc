@@ -18,10 +18,11 @@ namespace {
 using namespace std::chrono_literals;
 using Clock = Job::Clock;
 
-constexpr int kNoteTag = 0;
 constexpr Clock::duration kJoiningTime = 10min;
 // How long a process that failed lets the others notice and say so, before it ends them.
 constexpr Clock::duration kTimeToFollow = 3s;
+// MPICH's launcher drops the output that it has not read when the job ends.
+constexpr Clock::duration kTimeToRelay = 300ms;
 constexpr Clock::duration kShortestTick = 1ms;
 constexpr Clock::duration kBusyTick = 4ms;
 constexpr Clock::duration kLongestTick = 100ms;
@@ -39,11 +40,6 @@ bool poll_for(Clock::duration limit, Done done) {
   return true;
 }
 
-bool is_done(MPI_Request& request) {
-  int done = 0;
-  return MPI_Test(&request, &done, MPI_STATUS_IGNORE) != MPI_SUCCESS || done != 0;
-}
-
 bool is_finalized() {
   int finalized = 0;
   MPI_Finalized(&finalized);
@@ -58,6 +54,11 @@ void check(int code, const char* doing) {
   int length = 0;
   MPI_Error_string(code, text.data(), &length);
   throw Error(fmt::format("MPI failed in {}: {}", doing, text.data()));
+}
+
+bool is_done(MPI_Request& request) {
+  int done = 0;
+  return MPI_Test(&request, &done, MPI_STATUS_IGNORE) != MPI_SUCCESS || done != 0;
 }
 
 Job& Job::join() {
@@ -174,8 +175,14 @@ void Job::run_thread() {
 }
 
 void Job::tell(int rank, Note note) {
-  Outgoing& sent = outgoing_.emplace_back(note);
-  MPI_Isend(&sent.note, sizeof(Note), MPI_BYTE, rank, kNoteTag, communicator_, &sent.request);
+  Retired& sent = retired_.emplace_back(Retired{{MPI_REQUEST_NULL}, std::make_shared<Note>(note)});
+  MPI_Isend(sent.memory.get(), sizeof(Note), MPI_BYTE, rank, kNoteTag, communicator_,
+            sent.requests.data());
+}
+
+void Job::retire(std::vector<MPI_Request> requests, std::shared_ptr<void> memory) {
+  const std::lock_guard lock(mutex_);
+  retired_.push_back({std::move(requests), std::move(memory)});
 }
 
 void Job::listen() {
@@ -184,7 +191,7 @@ void Job::listen() {
 }
 
 void Job::read_notes() {
-  outgoing_.remove_if([](Outgoing& sent) { return is_done(sent.request); });
+  retired_.remove_if([](Retired& one) { return std::ranges::all_of(one.requests, is_done); });
   while (listening_ != MPI_REQUEST_NULL) {
     int arrived = 0;
     MPI_Status status;
@@ -220,8 +227,7 @@ void Job::guard_blocked_call() {
   }
 }
 
-void Job::together(std::span<const int> ranks, std::uint64_t id,
-                   const std::function<void(const std::function<bool()>&)>& await,
+void Job::together(std::span<const int> ranks, std::uint64_t id, const Engine::Await& await,
                    const std::function<void()>& call) {
   const auto tell_all = [&](Note::Kind kind) {
     const std::lock_guard lock(mutex_);
@@ -295,17 +301,37 @@ void Job::finish() {
   if (silent >= 0) abort(fmt::format("MPI rank {} is silent", silent));
   MPI_Request barrier = MPI_REQUEST_NULL;
   MPI_Ibarrier(communicator_, &barrier);
-  if (!poll_for(silence_, [&] { return is_done(barrier); })) abort("an MPI rank is silent");
-
   finalized_ = true;
+  const auto all_here = [&] {
+    drop_unread();
+    return is_done(barrier);
+  };
+  if (!poll_for(silence_, all_here)) abort("an MPI rank is silent");
+  drop_unread();
+  read_notes();
   MPI_Cancel(&listening_);
   MPI_Wait(&listening_, MPI_STATUS_IGNORE);
-  for (Outgoing& sent : outgoing_) MPI_Wait(&sent.request, MPI_STATUS_IGNORE);
+}
+
+// What was sent to a group that had closed. MPI wants every message received before it ends.
+void Job::drop_unread() {
+  while (true) {
+    int found = 0;
+    int bytes = 0;
+    MPI_Message message = MPI_MESSAGE_NULL;
+    MPI_Status status;
+    MPI_Improbe(MPI_ANY_SOURCE, MPI_ANY_TAG, communicator_, &found, &message, &status);
+    if (found == 0) return;
+    MPI_Get_count(&status, MPI_BYTE, &bytes);
+    std::vector<std::byte> unread(bytes);
+    MPI_Mrecv(unread.data(), bytes, MPI_BYTE, &message, MPI_STATUS_IGNORE);
+  }
 }
 
 void Job::abort(const std::string& reason) const {
   std::fflush(nullptr);
   std::fputs(fmt::format("atoll: {}, so the MPI job ends\n", reason).c_str(), stderr);
+  std::this_thread::sleep_for(kTimeToRelay);
   MPI_Abort(MPI_COMM_WORLD, exit_status_ != 0 ? exit_status_ : 1);
   std::_Exit(1);
 }

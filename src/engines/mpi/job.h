@@ -9,6 +9,7 @@
 #include <cstdint>
 #include <functional>
 #include <list>
+#include <memory>
 #include <mutex>
 #include <optional>
 #include <set>
@@ -16,12 +17,16 @@
 #include <thread>
 #include <vector>
 
+#include "engines/engine.h"
 #include "engines/mpi_job.h"
 
 namespace libatoll::engines::mpi {
 
 /// Throws an Error unless `code` is MPI_SUCCESS.
 void check(int code, const char* doing);
+
+/// Also true of a request that failed.
+bool is_done(MPI_Request& request);
 
 /// This process's part in the MPI job, from the first connect to MPI_Finalize.
 ///
@@ -32,8 +37,10 @@ class Job final : public MpiJob {
  public:
   using Clock = std::chrono::steady_clock;
 
-  /// Smaller tags are the job's own.
-  static constexpr int kFirstFreeTag = 1;
+  /// The tags on its communicator: for its own notes, for making communicators, and for pipes.
+  static constexpr int kNoteTag = 0;
+  static constexpr int kGroupTag = 1;
+  static constexpr int kFirstFreeTag = 2;
 
   static Job& join();
 
@@ -53,11 +60,13 @@ class Job final : public MpiJob {
   /// Whether that rank reached its end so long ago that nothing it sent can still be on its way.
   bool is_gone(int rank) const;
 
+  /// Frees the memory once the requests that use it are complete, which they may never be.
+  void retire(std::vector<MPI_Request> requests, std::shared_ptr<void> memory);
+
   /// Runs `call`, which blocks in MPI, once all `ranks` have come with the same `id`. Until then it
   /// waits in `await`, which may throw. After that there is no way back, and a rank that falls
   /// silent ends the job.
-  void together(std::span<const int> ranks, std::uint64_t id,
-                const std::function<void(const std::function<bool()>&)>& await,
+  void together(std::span<const int> ranks, std::uint64_t id, const Engine::Await& await,
                 const std::function<void()>& call);
 
  private:
@@ -65,9 +74,9 @@ class Job final : public MpiJob {
     enum Kind : std::uint64_t { ping, pong, ready, cancel, goodbye } kind;
     std::uint64_t id;
   };
-  struct Outgoing {
-    Note note;
-    MPI_Request request = MPI_REQUEST_NULL;
+  struct Retired {
+    std::vector<MPI_Request> requests;
+    std::shared_ptr<void> memory;
   };
   struct Rank {
     std::optional<Clock::duration> unanswered;  // For how long a ping has been.
@@ -94,6 +103,7 @@ class Job final : public MpiJob {
   void read_notes();
   bool is_silent(int rank, Clock::time_point now);
   void guard_blocked_call();
+  void drop_unread();
 
   const pid_t process_;
   MPI_Comm communicator_ = MPI_COMM_NULL;
@@ -113,7 +123,7 @@ class Job final : public MpiJob {
   std::vector<Rank> ranks_;
   Note incoming_{};
   MPI_Request listening_ = MPI_REQUEST_NULL;
-  std::list<Outgoing> outgoing_;
+  std::list<Retired> retired_;
   std::set<std::pair<std::uint64_t, int>> ready_;
   std::set<std::uint64_t> cancelled_;
   std::optional<Blocked> blocked_;

@@ -1,0 +1,165 @@
+"""What the processes of test_engines.py do under mpirun: mpi_peers.py FUNCTION FOLDER [ARGUMENT...]
+
+Each leaves what it returns in the folder, under its MPI rank.
+"""
+
+import json
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+
+import atoll
+from harness import die, wait_for
+
+RANK = int(os.environ.get("OMPI_COMM_WORLD_RANK") or os.environ["PMI_RANK"])
+FOLDER = Path(sys.argv[2])
+# Beyond what MPI sends without hearing from the receiver, and within one frame.
+ONE_FRAME = 30_000
+MANY_FRAMES = 1_000_000
+
+
+def report(value):
+    (FOLDER / f"{RANK}.json").write_text(json.dumps(value))
+
+
+def mark(event):
+    (FOLDER / event).touch()
+
+
+def wait_until(event):
+    wait_for((FOLDER / event).exists, event)
+
+
+def total(group, count=MANY_FRAMES):
+    result = group.allreduce(np.full(count, RANK + 1, "f4"))
+    assert (result == result[0]).all()
+    return int(result[0])
+
+
+def collectives_and_a_round():
+    with atoll.connect() as group:
+        sums = [total(group, count) for count in (1, ONE_FRAME, MANY_FRAMES)]
+        with atoll.DiLoCo(np.zeros(MANY_FRAMES, "f4"), sync_every=1, compression="none") as run:
+            for _ in run.steps(1):
+                run.step(run.params + RANK)
+        return group.engine, sums, np.unique(run.params).tolist()
+
+
+def connect_twice():
+    sums = []
+    for invite in sys.argv[3:]:
+        with atoll.connect(invite) as group:
+            sums.append(total(group))
+    return sums
+
+
+def beside_mpi4py():
+    if sys.argv[3] == "before":
+        from mpi4py import MPI
+    group = atoll.connect()
+    from mpi4py import MPI
+
+    # A receive that would take any message of Atoll's, were that on the same communicator.
+    box = np.zeros(1, "i8")
+    request = MPI.COMM_WORLD.Irecv(box, MPI.ANY_SOURCE, MPI.ANY_TAG)
+    ours = total(group)
+    MPI.COMM_WORLD.Send(np.array([RANK + 10]), 1 - RANK)
+    request.Wait()
+    if sys.argv[3] == "finalized by hand":
+        MPI.Finalize()
+    return ours, int(box[0])
+
+
+def too_few_threads():
+    import mpi4py
+
+    mpi4py.rc.thread_level = "funneled"
+    from mpi4py import MPI  # noqa: F401
+
+    try:
+        atoll.connect()
+    except atoll.Error as error:
+        return str(error)
+
+
+def forks():
+    group = atoll.connect()
+    if (child := os.fork()) == 0:
+        sys.exit(0)
+    return os.waitpid(child, 0)[1], total(group)
+
+
+def one_raises():
+    group = atoll.connect()
+    group.barrier()
+    if RANK == 1:
+        raise ValueError("the peer's own fault")
+    if RANK == 2:
+        signal.pause()
+    try:
+        group.barrier()
+    except atoll.PeerLost:
+        return "lost"
+
+
+def one_is_killed():
+    group = atoll.connect()
+    group.barrier()
+    if RANK == 1:
+        die()
+    total(group)
+
+
+def one_freezes():
+    if sys.argv[3] == "mpi4py":
+        from mpi4py import MPI  # noqa: F401
+    group = atoll.connect()
+    group.barrier()
+    if RANK == 1:
+        os.kill(os.getpid(), signal.SIGSTOP)
+    try:
+        total(group)
+    except atoll.PeerLost:
+        group.heal()
+    return total(group)
+
+
+def one_ends_late():
+    with atoll.connect() as group:
+        group.barrier()
+    if RANK == 1:
+        time.sleep(2 * float(sys.argv[3]))
+    return "ended"
+
+
+def the_sender_computes():
+    group = atoll.connect()
+    group.barrier()
+    if RANK == 0:
+        group.send(np.ones(ONE_FRAME, "f4"), to=int(group.rank == 0))
+        mark("sent")
+        wait_until("received")
+        return "sent"
+    wait_until("sent")
+    received = group.recv(source=int(group.rank == 0))
+    mark("received")
+    return int(received.sum())
+
+
+def one_waits():
+    group = atoll.connect()
+    group.barrier()
+    if RANK == 0:
+        time.sleep(1)
+        mark("asleep")
+        wait_until("measured")
+    else:
+        report(os.getpid())
+    group.barrier()
+
+
+report(globals()[sys.argv[1]]())
