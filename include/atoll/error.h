@@ -41,7 +41,7 @@ class Refused : public Error {
   using Error::Error;
 };
 
-/// The coordinator could not be reached, or stopped answering.
+/// A call's timeout has passed; or the coordinator could not be reached, or stopped answering.
 class Timeout : public Error {
  public:
   using Error::Error;

@@ -10,12 +10,13 @@
 #include <type_traits>
 #include <vector>
 
+#include "atoll/call.h"
 #include "atoll/error.h"
 #include "atoll/tensor.h"
 
 namespace libatoll {
 
-class Session;
+class Team;
 
 /// An empty text is taken from the environment variable named beside it.
 struct ConnectOptions {
@@ -34,15 +35,16 @@ struct ConnectOptions {
 
 /// The peers that this process works with.
 ///
-/// Copies share one connection, which closes with the last of them. One thread at a time may call
-/// it; a second gets an Error. A forked child cannot use it.
+/// Copies and subgroups share one connection, which closes with the last of them. One thread at a
+/// time may be in a blocking collective; a second gets an Error. A forked child cannot use it.
 ///
-/// Every peer makes the same calls in the same order. If their arguments differ, all throw Mismatch
-/// and the group stays usable. If a peer is lost, the call throws PeerLost and its output is
-/// undefined. Results have the same bits on every peer.
+/// Every peer calls the same collectives in the same order, and they run in that order, blocking or
+/// not. If their arguments differ, all throw Mismatch and the group stays usable. If a peer is
+/// lost, the call throws PeerLost and its output is undefined. Results have the same bits on every
+/// peer. Messages go their own way beside the collectives.
 class Group {
  public:
-  explicit Group(std::shared_ptr<Session> session) : session_(std::move(session)) {}
+  explicit Group(std::shared_ptr<Session> session, std::shared_ptr<Team> team = nullptr);
 
   /// These change when the group heals.
   int rank() const;
@@ -55,27 +57,80 @@ class Group {
   int slot() const;
   std::string_view engine() const;
 
-  /// `out` has room for the values of `in`, in the same place, and may be `in.data`.
-  void allreduce(const TensorView& in, void* out, Op op = Op::sum);
-  void broadcast(const TensorView& in, void* out, int root = 0);
-  /// Joins on axis 0, whose length may differ by peer. `allocate` gives room for the result.
-  void allgather(const TensorView& in, const std::function<void*(const Shape&)>& allocate);
-  void barrier();
+  void call(const Call& call);
+  Handle start(Call call);
 
   /// In place.
-  void allreduce(const TensorView& values, Op op = Op::sum) { allreduce(values, values.data, op); }
-  void broadcast(const TensorView& values, int root = 0) { broadcast(values, values.data, root); }
+  void allreduce(const TensorView& values, Op op = Op::sum, const CallOptions& options = {});
+  void reduce(const TensorView& values, int root = 0, Op op = Op::sum,
+              const CallOptions& options = {});
+  void broadcast(const TensorView& values, int root = 0, const CallOptions& options = {});
+  void barrier(const CallOptions& options = {});
+  void send(const TensorView& values, int to, std::int64_t tag = 0,
+            const CallOptions& options = {});
+
+  Handle allreduce_async(const TensorView& values, Op op = Op::sum,
+                         const CallOptions& options = {});
+  Handle reduce_async(const TensorView& values, int root = 0, Op op = Op::sum,
+                      const CallOptions& options = {});
+  Handle broadcast_async(const TensorView& values, int root = 0, const CallOptions& options = {});
+  Handle barrier_async(const CallOptions& options = {});
+  Handle send_async(const TensorView& values, int to, std::int64_t tag = 0,
+                    const CallOptions& options = {});
+
+  /// These give a new vector.
+  template <class T, std::size_t N>
+  auto allgather(std::span<T, N> values, const CallOptions& options = {}) {
+    return fetch<T>({.kind = Call::Kind::allgather, .in = {input(values)}, .options = options});
+  }
+  template <class T, std::size_t N>
+  auto reduce_scatter(std::span<T, N> values, Op op = Op::sum, const CallOptions& options = {}) {
+    return fetch<T>(
+        {.kind = Call::Kind::reduce_scatter, .in = {input(values)}, .op = op, .options = options});
+  }
+  template <class T, std::size_t N>
+  auto alltoall(std::span<T, N> values, std::vector<std::int64_t> splits = {},
+                const CallOptions& options = {}) {
+    return fetch<T>({.kind = Call::Kind::alltoall,
+                     .in = {input(values)},
+                     .splits = std::move(splits),
+                     .options = options});
+  }
+  template <class T>
+  auto recv(int source, std::int64_t tag = 0, const CallOptions& options = {}) {
+    return fetch<T>({.kind = Call::Kind::recv, .peer = source, .tag = tag, .options = options});
+  }
 
   template <class T, std::size_t N>
-  std::vector<std::remove_const_t<T>> allgather(std::span<T, N> values) {
-    std::vector<std::remove_const_t<T>> all;
-    auto* first = const_cast<std::remove_const_t<T>*>(values.data());
-    allgather(std::span{first, values.size()}, [&all](const Shape& shape) {
-      all.resize(shape[0]);
-      return all.data();
-    });
-    return all;
+  auto allgather_async(std::span<T, N> values, const CallOptions& options = {}) {
+    return promise<T>({.kind = Call::Kind::allgather, .in = {input(values)}, .options = options});
   }
+  template <class T, std::size_t N>
+  auto reduce_scatter_async(std::span<T, N> values, Op op = Op::sum,
+                            const CallOptions& options = {}) {
+    return promise<T>(
+        {.kind = Call::Kind::reduce_scatter, .in = {input(values)}, .op = op, .options = options});
+  }
+  template <class T, std::size_t N>
+  auto alltoall_async(std::span<T, N> values, std::vector<std::int64_t> splits = {},
+                      const CallOptions& options = {}) {
+    return promise<T>({.kind = Call::Kind::alltoall,
+                       .in = {input(values)},
+                       .splits = std::move(splits),
+                       .options = options});
+  }
+  template <class T>
+  auto recv_async(int source, std::int64_t tag = 0, const CallOptions& options = {}) {
+    return promise<T>({.kind = Call::Kind::recv, .peer = source, .tag = tag, .options = options});
+  }
+
+  /// A collective. Peers that give one color form a subgroup, ranked by `key` and then as here. One
+  /// that gives none gets none.
+  ///
+  /// A subgroup's calls need only its own members. When the whole group heals, it drops those that
+  /// were lost. It cannot heal, run an atomic block or train by itself.
+  std::optional<Group> split(std::optional<std::int64_t> color, std::int64_t key = 0,
+                             const CallOptions& options = {});
 
   /// Runs `block` until every surviving peer has finished it in one view, and gives its result.
   ///
@@ -96,24 +151,54 @@ class Group {
   /// Runs `action` once the enclosing atomic block commits, or now if there is none.
   void on_commit(std::function<void()> action);
 
-  /// Once every live peer has called it: drops the lost, and admits those who wait.
+  /// Once every live peer has called it: drops the lost, and admits those who wait. Messages
+  /// that nobody has received are dropped too.
   void heal();
 
-  /// Delivers what this peer has sent, and leaves. Safe on any thread, and more than once.
+  /// Delivers what this peer has sent, and leaves. Calls that are not done fail. Safe on any
+  /// thread, and more than once. On a subgroup it closes only that.
   void close();
   bool closed() const;
 
   Session& session() const { return *session_; }
+  /// Throws Error, which says that a subgroup cannot do `what`.
+  void require_whole(std::string_view what) const;
 
  private:
+  template <class T, std::size_t N>
+  static TensorView input(std::span<T, N> values) {
+    return std::span{const_cast<std::remove_const_t<T>*>(values.data()), values.size()};
+  }
+  template <class T, class Value = std::remove_const_t<T>>
+  std::vector<Value> fetch(Call made) {
+    std::vector<Value> values;
+    made.allocate = Future<Value>::allocator(values);
+    call(made);
+    return values;
+  }
+  template <class T>
+  auto promise(Call made) {
+    return Future<std::remove_const_t<T>>([&](auto allocate) {
+      made.allocate = std::move(allocate);
+      return start(std::move(made));
+    });
+  }
+  void require_open() const;
+  Handle submit(Call call, bool will_wait);
   void run_atomic(const std::function<void()>& block);
 
   std::shared_ptr<Session> session_;
+  std::shared_ptr<Team> team_;
 };
 
 /// Joins the run that the invite names, or makes a group of one. Waits until the run has started
 /// and has let this peer in. If the process has an open group, gives that one, and refuses options
 /// that it could not apply.
 Group connect(const ConnectOptions& options = {});
+
+/// Runs `program` on `peers` threads of this process, each a peer of one new group, and returns
+/// when all have. Rethrows the error that came first. `check_interrupt` is as in ConnectOptions.
+void spawn(const std::function<void(Group&)>& program, int peers,
+           const std::function<void()>& check_interrupt = {});
 
 }  // namespace libatoll

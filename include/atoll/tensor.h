@@ -27,6 +27,16 @@ enum class DType : std::uint8_t {
 };
 enum class Op : std::uint8_t { sum, mean, min, max, prod };
 enum class Compression : std::uint8_t { none, fp16, bf16, int8 };
+enum class Algorithm : std::uint8_t {
+  automatic,
+  one_hop,
+  direct,
+  ring,
+  halving,
+  tree,
+  two_level,
+  native
+};
 
 std::size_t size_of(DType dtype);
 constexpr bool is_floating(DType dtype) { return dtype <= DType::float64; }
@@ -34,10 +44,12 @@ constexpr bool is_floating(DType dtype) { return dtype <= DType::float64; }
 std::string_view to_string(DType dtype);
 std::string_view to_string(Op op);
 std::string_view to_string(Compression compression);
+std::string_view to_string(Algorithm algorithm);
 
 /// These throw std::invalid_argument with the list of valid names.
 Op parse_op(std::string_view name);
 Compression parse_compression(std::string_view name);
+Algorithm parse_algorithm(std::string_view name);
 
 template <class T>
 constexpr DType dtype_of() {

@@ -3,9 +3,10 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from atoll._calls import Handle
 from atoll.diloco import DiLoCo
 from atoll.errors import Error, Mismatch, PeerLost, Refused, Timeout
-from atoll.group import Group, connect
+from atoll.group import Group, connect, spawn
 from atoll.run import Round
 
 if TYPE_CHECKING:
@@ -15,12 +16,14 @@ __all__ = [
     "DiLoCo",
     "Error",
     "Group",
+    "Handle",
     "Mismatch",
     "PeerLost",
     "Refused",
     "Round",
     "Timeout",
     "connect",
+    "spawn",
 ]
 
 

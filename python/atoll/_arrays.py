@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
@@ -9,6 +10,15 @@ import numpy as np
 T = TypeVar("T")
 
 DTYPES = "float16, bfloat16, float32, float64, int8, uint8, int16, int32, int64 and bool"
+
+
+class Lane(Protocol):
+    """The CUDA stream that a call runs on."""
+
+    stream: int
+
+    def allocating(self) -> AbstractContextManager[None]:
+        """Arrays that are made inside, on any thread, are safe for the call and for its caller."""
 
 
 class Framework(Protocol):
@@ -20,6 +30,12 @@ class Framework(Protocol):
 
     def stream(self, dense: Any) -> int:
         """The CUDA stream that work on it is ordered on, or 0."""
+
+    def lane(self, dense: Any, background: bool) -> Lane | None:
+        """None on the host. The call's work comes after what was queued for the array so far."""
+
+    def label(self, x: Any) -> str:
+        """Tells a receiver what to make."""
 
     def empty(self, dense: Any, shape: Sequence[int] | None = None) -> Any:
         """A new dense array like this one."""
@@ -71,6 +87,14 @@ class NumPy:
     def stream(self, dense: Any) -> int:
         return 0
 
+    def lane(self, dense: Any, background: bool) -> None:
+        return None
+
+    def label(self, x: Any) -> str:
+        if isinstance(x, np.ndarray):
+            return "array"
+        return "scalar" if isinstance(x, np.generic) else "number"
+
     def empty(self, dense: Any, shape: Sequence[int] | None = None) -> Any:
         return np.empty(dense.shape if shape is None else shape, dense.dtype)
 
@@ -113,5 +137,6 @@ def _identify(x: Any) -> Framework:
 
         return TORCH
     raise TypeError(
-        f"Atoll takes a NumPy array, a PyTorch tensor or a number, not {type(x).__name__}"
+        "Atoll takes NumPy arrays, PyTorch tensors and numbers, alone or in lists and dicts, "
+        f"not {type(x).__name__}"
     )

@@ -1,9 +1,32 @@
 from collections.abc import Callable, Sequence
 import enum
-from typing import Annotated
 
-from numpy.typing import NDArray
 
+class Kind(enum.Enum):
+    barrier = 0
+
+    allreduce = 1
+
+    reduce = 2
+
+    reduce_scatter = 3
+
+    broadcast = 4
+
+    allgather = 5
+
+    alltoall = 6
+
+    send = 7
+
+    recv = 8
+
+class Handle:
+    def done(self) -> bool: ...
+
+    def wait(self) -> None: ...
+
+    def cancel(self) -> None: ...
 
 class Group:
     @property
@@ -35,13 +58,9 @@ class Group:
 
     def is_same(self, other: Group) -> bool: ...
 
-    def allreduce(self, x: Annotated[NDArray, dict(writable=False)], out: Annotated[NDArray, dict(writable=False)] | None, stream: int, op: str) -> None: ...
+    def call(self, kind: Kind, arrays: list, stream: int, out: object | None, allocate: object | None, form: str, op: str, peer: int, tag: int, splits: Sequence[int] | None, compression: str, timeout: float | None, algorithm: str, background: bool) -> Handle | None: ...
 
-    def broadcast(self, x: Annotated[NDArray, dict(writable=False)], out: Annotated[NDArray, dict(writable=False)] | None, stream: int, root: int) -> None: ...
-
-    def allgather(self, x: Annotated[NDArray, dict(writable=False)], stream: int, allocate: Callable) -> None: ...
-
-    def barrier(self) -> None: ...
+    def split(self, color: int | None, key: int, timeout: float | None) -> Group | None: ...
 
     def atomic(self, block: Callable) -> None: ...
 
@@ -50,6 +69,10 @@ class Group:
     def heal(self) -> None: ...
 
     def close(self) -> None: ...
+
+def spawn(program: Callable, peers: int, on_interrupt: Callable) -> None: ...
+
+def interrupt_thread(thread: int) -> None: ...
 
 def connect(invite: str, name: str, engine: str, listen: str, advertise: str, timeout: float, shared_memory: bool) -> Group: ...
 

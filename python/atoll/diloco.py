@@ -8,8 +8,8 @@ from typing import Any, Literal
 
 from atoll import _core, _tree
 from atoll._arrays import framework_of
-from atoll.group import Group
-from atoll.run import Compression, Run
+from atoll.group import Compression, Group
+from atoll.run import Run
 
 
 class DiLoCo(Run):

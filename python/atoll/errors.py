@@ -24,4 +24,4 @@ class Refused(Error):
 
 
 class Timeout(Error):
-    """The coordinator could not be reached, or stopped answering."""
+    """A call's timeout has passed; or the coordinator could not be reached, or fell silent."""

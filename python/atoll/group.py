@@ -1,29 +1,48 @@
 """Groups and their collectives."""
 
+from __future__ import annotations
+
 import atexit
 import operator
 import os
 import threading
-from collections.abc import Callable
-from typing import Any, Literal, TypeVar
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, TypeVar
 
 from atoll import _core
-from atoll._arrays import framework_of
+from atoll._calls import Calls, Handle
+from atoll._core import Kind
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 T = TypeVar("T")
 Op = Literal["sum", "mean", "min", "max", "prod"]
+Compression = Literal["none", "fp16", "bf16", "int8"]
+Algorithm = Literal["auto", "one-hop", "direct", "ring", "halving", "tree", "two-level", "native"]
+
+
+class Options(TypedDict, total=False):
+    compression: Compression | None
+    """How floating values travel. Every peer still gets the same bits."""
+    timeout: float | None
+    """In seconds from the call. A collective that times out needs `heal`; a message does not."""
+    algorithm: Algorithm
 
 
 class Group:
     """The peers that this process works with. `connect` gives one.
 
-    Every peer makes the same calls in the same order, one at a time. A collective takes a NumPy
-    array, a PyTorch tensor or a number, in any layout, and gives the same type, dtype and device.
-    Its result has the same bits on every peer.
+    Every peer calls the same collectives in the same order. A call takes a NumPy array, a PyTorch
+    tensor or a number, in any layout, or nested lists and dicts of them, which travel as one
+    message. It gives the same types, dtypes and devices, with the same bits on every peer.
+
+    Each has an `_async` form that gives a `Handle` at once. Leave its arrays alone until `wait`.
     """
 
-    def __init__(self, core: _core.Group) -> None:
+    def __init__(self, core: _core.Group, parent: Group | None = None) -> None:
         self._core = core
+        self._calls: Calls = Calls(core, parent._calls if parent else None)
         self._blocks = 0
 
     @property
@@ -57,31 +76,117 @@ class Group:
     def engine(self) -> str:
         return self._core.engine
 
-    def allreduce(self, x: T, op: Op = "sum", *, out: T | None = None) -> T:
+    def allreduce(
+        self, x: T, op: Op = "sum", *, out: T | None = None, **options: Unpack[Options]
+    ) -> T:
         """Combines every peer's `x`. `out=x` works in place."""
-        return self._elementwise(self._core.allreduce, x, out, str(op))
+        return self._calls.elementwise(Kind.allreduce, False, options, x, out, op)
 
-    def broadcast(self, x: T, root: int = 0, *, out: T | None = None) -> T:
-        """Gives the `x` of rank `root`. The others pass an array of the same shape and dtype."""
-        return self._elementwise(self._core.broadcast, x, out, operator.index(root))
+    def reduce(
+        self,
+        x: T,
+        root: int = 0,
+        op: Op = "sum",
+        *,
+        out: T | None = None,
+        **options: Unpack[Options],
+    ) -> T | None:
+        """As `allreduce` on rank `root`. The others get None, and their `out` stays as it is."""
+        return self._calls.elementwise(Kind.reduce, False, options, x, out, op, root)
 
-    def allgather(self, x: Any) -> Any:
+    def broadcast(
+        self, x: T, root: int = 0, *, out: T | None = None, **options: Unpack[Options]
+    ) -> T:
+        """Gives the `x` of rank `root`. The others pass arrays of the same shapes and dtypes."""
+        return self._calls.elementwise(Kind.broadcast, False, options, x, out, "sum", root)
+
+    def allgather(self, x: Any, **options: Unpack[Options]) -> Any:
         """Joins every peer's `x` on axis 0, whose length may differ. Numbers give a vector."""
-        framework = framework_of(x)
-        dense = framework.dense(x)
-        result = None
+        return self._calls.reshaping(Kind.allgather, False, options, x)
 
-        def allocate(shape: list[int]) -> Any:
-            nonlocal result
-            result = framework.empty(dense, shape)
-            return framework.export(result)
+    def reduce_scatter(self, x: T, op: Op = "sum", **options: Unpack[Options]) -> T:
+        """Gives this rank's rows of what `allreduce` would, divided as by `numpy.array_split`."""
+        return self._calls.reshaping(Kind.reduce_scatter, False, options, x, op)
 
-        self._core.allgather(framework.export(dense), framework.stream(dense), allocate)
-        return result
+    def alltoall(
+        self, x: Any, splits: Sequence[int] | None = None, **options: Unpack[Options]
+    ) -> Any:
+        """Sends each rank its share of the rows, and joins what comes on axis 0.
 
-    def barrier(self) -> None:
+        Rank r's share is `splits[r]` rows, and the result is then a pair: the array, and how many
+        rows came from each rank. With no `splits`, shares are as in `reduce_scatter`.
+        """
+        return self._calls.reshaping(Kind.alltoall, False, options, x, "sum", splits)
+
+    def barrier(self, *, timeout: float | None = None) -> None:
         """Returns once every peer has called it."""
-        self._core.barrier()
+        self._calls.barrier(False, timeout)
+
+    def send(self, x: Any, to: int, tag: int = 0, **options: Unpack[Options]) -> None:
+        """Returns once `x` may change again, which for a large one needs the receiver's help."""
+        self._calls.send(False, options, x, to, tag)
+
+    def recv(
+        self, source: int, tag: int = 0, *, out: Any = None, timeout: float | None = None
+    ) -> Any:
+        """Gives the oldest message from that rank with that tag, in the form that it was sent."""
+        return self._calls.recv(False, timeout, source, tag, out)
+
+    def allreduce_async(
+        self, x: T, op: Op = "sum", *, out: T | None = None, **options: Unpack[Options]
+    ) -> Handle[T]:
+        return self._calls.elementwise(Kind.allreduce, True, options, x, out, op)
+
+    def reduce_async(
+        self,
+        x: T,
+        root: int = 0,
+        op: Op = "sum",
+        *,
+        out: T | None = None,
+        **options: Unpack[Options],
+    ) -> Handle[T | None]:
+        return self._calls.elementwise(Kind.reduce, True, options, x, out, op, root)
+
+    def broadcast_async(
+        self, x: T, root: int = 0, *, out: T | None = None, **options: Unpack[Options]
+    ) -> Handle[T]:
+        return self._calls.elementwise(Kind.broadcast, True, options, x, out, "sum", root)
+
+    def allgather_async(self, x: Any, **options: Unpack[Options]) -> Handle[Any]:
+        return self._calls.reshaping(Kind.allgather, True, options, x)
+
+    def reduce_scatter_async(self, x: T, op: Op = "sum", **options: Unpack[Options]) -> Handle[T]:
+        return self._calls.reshaping(Kind.reduce_scatter, True, options, x, op)
+
+    def alltoall_async(
+        self, x: Any, splits: Sequence[int] | None = None, **options: Unpack[Options]
+    ) -> Handle[Any]:
+        return self._calls.reshaping(Kind.alltoall, True, options, x, "sum", splits)
+
+    def barrier_async(self, *, timeout: float | None = None) -> Handle[None]:
+        return self._calls.barrier(True, timeout)
+
+    def send_async(self, x: Any, to: int, tag: int = 0, **options: Unpack[Options]) -> Handle[None]:
+        return self._calls.send(True, options, x, to, tag)
+
+    def recv_async(
+        self, source: int, tag: int = 0, *, out: Any = None, timeout: float | None = None
+    ) -> Handle[Any]:
+        return self._calls.recv(True, timeout, source, tag, out)
+
+    def split(
+        self, color: int | None, key: int = 0, *, timeout: float | None = None
+    ) -> Group | None:
+        """A collective. Peers that give one color form a subgroup, ranked by `key` and then as
+        here. One that gives None gets None.
+
+        A subgroup's calls need only its own members. When the whole group heals, it drops those
+        that were lost.
+        """
+        color = None if color is None else operator.index(color)
+        core = self._core.split(color, operator.index(key), timeout)
+        return None if core is None else Group(core, self)
 
     def atomic(self, block: Callable[[], T]) -> T:
         """Runs `block` until every surviving peer has finished it in one view.
@@ -97,14 +202,16 @@ class Group:
         return results[0]
 
     def heal(self) -> None:
-        """Once every live peer has called it: drops the lost, and admits those who wait."""
+        """Once every live peer has called it: drops the lost and the messages that nobody has
+        received, and admits those who wait."""
         self._core.heal()
 
     def close(self) -> None:
-        """Leaves the group. A program that ends without calling it leaves in the same way."""
+        """Leaves the group, and fails the calls that are not done. A program that ends without
+        calling it leaves in the same way."""
         self._core.close()
 
-    def __enter__(self) -> "Group":
+    def __enter__(self) -> Group:
         self._blocks += 1
         return self
 
@@ -116,28 +223,10 @@ class Group:
     def __repr__(self) -> str:
         return f"<atoll.Group: {self.name!r}, rank {self.rank} of {self.size}>"
 
-    def _elementwise(self, collective: Callable[..., None], x: T, out: T | None, how: Any) -> T:
-        framework = framework_of(x)
-        dense = framework.dense(x)
-        source, stream = framework.export(dense), framework.stream(dense)
-        if out is not None:
-            framework.check_out(out, x)
-            direct = (dense if out is x else framework.dense(out)) is out
-            if direct and not self._core.in_atomic:
-                collective(source, None if out is x else framework.export(out), stream, how)
-                framework.touch(out)
-                return out
-
-        result: T = framework.empty(dense)
-        collective(source, framework.export(result), stream, how)
-        if out is None:
-            return framework.present(result, x)
-        self._core.on_commit(lambda: framework.assign(out, result))
-        return result if self._core.in_atomic else out
-
 
 _open: Group | None = None
 _lock = threading.Lock()
+_spawned = threading.local()
 
 
 def connect(
@@ -157,6 +246,12 @@ def connect(
     how many seconds to wait for the invite's file and the coordinator.
     """
     global _open
+    if (own := getattr(_spawned, "group", None)) is not None:
+        if invite or name or engine or listen or advertise or not shared_memory:
+            raise ValueError(
+                "inside spawn(), connect() gives the thread's group and takes no options"
+            )
+        return own
     core = _core.connect(
         os.fspath(invite or ""),
         name or "",
@@ -170,6 +265,32 @@ def connect(
         if _open is None or not _open._core.is_same(core):
             _open = Group(core)
         return _open
+
+
+def spawn(function: Callable[[Group], T], n: int) -> list[T]:
+    """Runs `function(group)` on `n` threads, each a peer of one new group, and gives the results
+    by slot. On those threads `connect` gives that group. Raises the error that came first."""
+    results: dict[int, T] = {}
+    threads: set[int] = set()
+    groups: list[Group] = []
+
+    def peer(core: _core.Group) -> None:
+        group = _spawned.group = Group(core)
+        # The core closes it, once an error is on record. A `with` in the function does not.
+        group._blocks = 1
+        groups.append(group)  # It holds the arrays of calls that are not done.
+        threads.add(threading.get_ident())
+        try:
+            results[core.slot] = function(group)
+        finally:
+            threads.discard(threading.get_ident())
+
+    def interrupt() -> None:
+        for thread in list(threads):
+            _core.interrupt_thread(thread)
+
+    _core.spawn(peer, operator.index(n), interrupt)
+    return [results[slot] for slot in range(n)]
 
 
 @atexit.register

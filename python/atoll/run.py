@@ -10,9 +10,8 @@ from typing import Any, Literal, SupportsFloat, TypeVar
 
 from atoll import _core
 from atoll.errors import Error
-from atoll.group import Group, connect
+from atoll.group import Compression, Group, connect
 
-Compression = Literal["none", "fp16", "bf16", "int8"]
 R = TypeVar("R", bound="Run")
 
 

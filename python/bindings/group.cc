@@ -7,6 +7,8 @@
 #include <nanobind/stl/vector.h>
 #include <sys/mman.h>
 
+#include <algorithm>
+
 #include "bindings.h"
 
 namespace libatoll::python {
@@ -31,20 +33,79 @@ void* destination(const TensorView& view) {
   return view.data;
 }
 
-void* destination(const TensorView& in, const std::optional<Array>& out) {
-  if (!out) return in.data;
-  const TensorView view = view_of(*out, 0);
-  if (view.dtype != in.dtype || view.shape != in.shape || view.place.gpu != in.place.gpu) {
-    throw std::invalid_argument("out must have the input's shape, dtype and device");
+std::vector<TensorView> views_of(const nb::list& arrays, Stream stream) {
+  std::vector<TensorView> views;
+  views.reserve(arrays.size());
+  for (const nb::handle array : arrays)
+    views.push_back(view_of(nb::cast<Array>(array, false), stream));
+  return views;
+}
+
+// The caller keeps `allocate` alive until the call is done. It takes each array's dtype and shape,
+// the form and the rows, and gives the arrays and their stream.
+auto allocator(nb::handle allocate) {
+  return [allocate](const Arrival& arrival) {
+    const auto lock = take_gil([] { return std::make_unique<nb::gil_scoped_acquire>(); });
+    nb::list wanted;
+    for (const TensorView& array : arrival.arrays) {
+      wanted.append(nb::make_tuple(to_string(array.dtype), array.shape));
+    }
+    const nb::object made = allocate(wanted, nb::bytes(arrival.form.data(), arrival.form.size()),
+                                     Shape(arrival.rows.begin(), arrival.rows.end()));
+    const auto views = views_of(nb::cast<nb::list>(made[0]), nb::cast<Stream>(made[1]));
+    for (std::size_t i = 0; i < arrival.arrays.size(); ++i) {
+      TensorView& array = arrival.arrays[i];
+      if (views.at(i).dtype != array.dtype || views[i].shape != array.shape) {
+        throw Error("the result does not fit the arrays that were made for it");
+      }
+      array.data = destination(views[i]);
+      array.place = views[i].place;
+    }
+  };
+}
+
+CallOptions options_of(std::string_view compression, std::optional<double> timeout,
+                       std::string_view algorithm) {
+  CallOptions options{parse_compression(compression), {}, parse_algorithm(algorithm)};
+  if (timeout) options.timeout.emplace(*timeout);
+  return options;
+}
+
+// `out` is None, True for in place, or arrays.
+std::optional<Handle> make_call(Group& group, Call::Kind kind, const nb::list& in, Stream stream,
+                                nb::handle out, nb::handle allocate, std::string form,
+                                std::string_view op, int peer, std::int64_t tag,
+                                std::optional<Shape> splits, std::string_view compression,
+                                std::optional<double> timeout, std::string_view algorithm,
+                                bool background) {
+  Call call{.kind = kind,
+            .in = views_of(in, stream),
+            .op = parse_op(op),
+            .peer = peer,
+            .tag = tag,
+            .splits = std::move(splits).value_or(Shape{}),
+            .form = std::move(form),
+            .options = options_of(compression, timeout, algorithm)};
+  if (nb::isinstance<nb::list>(out)) {
+    call.out = views_of(nb::borrow<nb::list>(out), stream);
+    std::ranges::for_each(call.out, destination);
+  } else if (!out.is_none()) {
+    call.out = call.in;
   }
-  return destination(view);
+  if (!allocate.is_none()) call.allocate = allocator(allocate);
+
+  const WithoutGil unlocked;
+  if (background) return group.start(std::move(call));
+  group.call(call);
+  return std::nullopt;
 }
 
 // PeerLost crosses Python code as a Python exception, and the core must still know it.
-void run_block(const nb::callable& block) {
+template <class... Args>
+void run_block(const nb::callable& block, Args... args) {
   const nb::gil_scoped_acquire lock;
   try {
-    block();
+    block(args...);
   } catch (const nb::python_error& error) {
     if (!error.matches(nb::module_::import_("atoll.errors").attr("PeerLost"))) throw;
     throw PeerLost(nb::str(error.value()).c_str(),
@@ -55,6 +116,22 @@ void run_block(const nb::callable& block) {
 }  // namespace
 
 void bind_group(nb::module_& module) {
+  nb::enum_<Call::Kind>(module, "Kind")
+      .value("barrier", Call::Kind::barrier)
+      .value("allreduce", Call::Kind::allreduce)
+      .value("reduce", Call::Kind::reduce)
+      .value("reduce_scatter", Call::Kind::reduce_scatter)
+      .value("broadcast", Call::Kind::broadcast)
+      .value("allgather", Call::Kind::allgather)
+      .value("alltoall", Call::Kind::alltoall)
+      .value("send", Call::Kind::send)
+      .value("recv", Call::Kind::recv);
+
+  nb::class_<Handle>(module, "Handle")
+      .def("done", &Handle::done)
+      .def("wait", &Handle::wait, Unlocked())
+      .def("cancel", &Handle::cancel, Unlocked());
+
   nb::class_<Group>(module, "Group")
       .def_prop_ro("rank", &Group::rank)
       .def_prop_ro("size", &Group::size)
@@ -71,40 +148,16 @@ void bind_group(nb::module_& module) {
             return &group.session() == &other.session();
           },
           "other"_a)
+      .def("call", &make_call, "kind"_a, "arrays"_a, "stream"_a, "out"_a.none(),
+           "allocate"_a.none(), "form"_a, "op"_a, "peer"_a, "tag"_a, "splits"_a.none(),
+           "compression"_a, "timeout"_a.none(), "algorithm"_a, "background"_a)
       .def(
-          "allreduce",
-          [](Group& group, const Array& x, const std::optional<Array>& out, Stream stream,
-             std::string_view op) {
-            const TensorView in = view_of(x, stream);
-            void* to = destination(in, out);
-            const WithoutGil unlocked;
-            group.allreduce(in, to, parse_op(op));
+          "split",
+          [](Group& group, std::optional<std::int64_t> color, std::int64_t key,
+             std::optional<double> timeout) {
+            return group.split(color, key, options_of("none", timeout, "auto"));
           },
-          "x"_a.noconvert(), "out"_a.noconvert().none(), "stream"_a, "op"_a)
-      .def(
-          "broadcast",
-          [](Group& group, const Array& x, const std::optional<Array>& out, Stream stream,
-             int root) {
-            const TensorView in = view_of(x, stream);
-            void* to = destination(in, out);
-            const WithoutGil unlocked;
-            group.broadcast(in, to, root);
-          },
-          "x"_a.noconvert(), "out"_a.noconvert().none(), "stream"_a, "root"_a)
-      .def(
-          "allgather",
-          [](Group& group, const Array& x, Stream stream, const nb::callable& allocate) {
-            const TensorView in = view_of(x, stream);
-            Array result;
-            const WithoutGil unlocked;
-            group.allgather(in, [&](const Shape& shape) {
-              const nb::gil_scoped_acquire lock;
-              result = nb::cast<Array>(allocate(shape), false);
-              return destination({nullptr, in.dtype, shape, in.place}, result);
-            });
-          },
-          "x"_a.noconvert(), "stream"_a, "allocate"_a)
-      .def("barrier", &Group::barrier, Unlocked())
+          "color"_a.none(), "key"_a, "timeout"_a.none(), Unlocked())
       .def(
           "atomic",
           [](Group& group, const nb::callable& block) { group.atomic([&] { run_block(block); }); },
@@ -112,6 +165,25 @@ void bind_group(nb::module_& module) {
       .def("on_commit", &Group::on_commit, "action"_a)
       .def("heal", &Group::heal, Unlocked())
       .def("close", &Group::close, Unlocked());
+
+  module.def(
+      "spawn",
+      [](const nb::callable& program, int peers, const nb::callable& on_interrupt) {
+        spawn([&](const Group& group) { run_block(program, group); }, peers,
+              [&] {
+                try {
+                  check_signals();
+                } catch (const nb::python_error&) {
+                  run_block(on_interrupt);
+                  throw;
+                }
+              });
+      },
+      "program"_a, "peers"_a, "on_interrupt"_a, Unlocked());
+  module.def(
+      "interrupt_thread",
+      [](unsigned long thread) { PyThreadState_SetAsyncExc(thread, PyExc_KeyboardInterrupt); },
+      "thread"_a);
 
   module.def(
       "connect",

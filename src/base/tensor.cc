@@ -17,6 +17,8 @@ constexpr auto kDTypes = std::to_array<Name>({"float16", "bfloat16", "float32", 
 constexpr auto kSizes = std::to_array<std::size_t>({2, 2, 4, 8, 1, 1, 2, 4, 8, 1});
 constexpr auto kOps = std::to_array<Name>({"sum", "mean", "min", "max", "prod"});
 constexpr auto kCompressions = std::to_array<Name>({"none", "fp16", "bf16", "int8"});
+constexpr auto kAlgorithms = std::to_array<Name>(
+    {"auto", "one-hop", "direct", "ring", "halving", "tree", "two-level", "native"});
 
 // The value may come from another peer, so it may be out of range.
 template <class Enum>
@@ -42,11 +44,16 @@ std::size_t size_of(DType dtype) { return kSizes.at(static_cast<std::size_t>(dty
 std::string_view to_string(DType dtype) { return name_of(kDTypes, dtype); }
 std::string_view to_string(Op op) { return name_of(kOps, op); }
 std::string_view to_string(Compression compression) { return name_of(kCompressions, compression); }
+std::string_view to_string(Algorithm algorithm) { return name_of(kAlgorithms, algorithm); }
 
 Op parse_op(std::string_view name) { return parse<Op>(kOps, "op", name); }
 
 Compression parse_compression(std::string_view name) {
   return parse<Compression>(kCompressions, "compression", name);
+}
+
+Algorithm parse_algorithm(std::string_view name) {
+  return parse<Algorithm>(kAlgorithms, "algorithm", name);
 }
 
 std::string to_string(const Shape& shape) {

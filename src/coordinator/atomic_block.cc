@@ -15,14 +15,18 @@ void AtomicBlock::vote(PeerId id, const Vote& vote) {
   votes_[id] = unfounded ? Outcome::failed : vote.outcome;
   roster_.at(id).entry->at = vote.at;
 
-  if (votes_[id] != Outcome::ok) {
-    roster_.abandon(id, vote.at, "its atomic block failed");
-    return;
+  if (votes_[id] != Outcome::ok) roster_.abandon(id, vote.at, "its atomic block failed");
+}
+
+void AtomicBlock::call_in() {
+  std::vector<PeerId> done;
+  std::vector<PeerId> running;
+  for (const auto& [id, vote] : votes_) {
+    if (!roster_.has(id)) continue;
+    if (vote == Outcome::ok) done.push_back(id);
+    if (!vote) running.push_back(id);
   }
-  const auto running = [this](const Peer& peer) {
-    return votes_.contains(peer.member.id) && !votes_[peer.member.id];
-  };
-  roster_.call_in(id, vote.at, roster_.select(running), "the end of its atomic block");
+  roster_.call_in(done, running, "the end of its atomic block");
 }
 
 void AtomicBlock::drop(PeerId id) {

@@ -17,6 +17,8 @@ class AtomicBlock {
   std::vector<PeerId> entrants() const;
 
   void vote(PeerId id, const Vote& vote);
+  /// Tells those still in the block of those that have finished it.
+  void call_in();
   /// For a peer that disconnects or withdraws.
   void drop(PeerId id);
   /// `may_begin` is false while the links are in doubt.

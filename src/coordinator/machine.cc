@@ -27,6 +27,7 @@ Output Machine::on_message(PeerId id, FromPeer message) {
           },
           [&](const Withdraw& request) { withdraw(id, request); },
           [&](const Abandon& abandon) { roster_.abandon(id, abandon.at, "its call failed"); },
+          [&](const Follow& follow) { roster_.follow(id, follow.peers); },
           [&](const Broken& broken) { links_.add(id, broken); },
           [&](const Probe& probe) { links_.answer(id, probe); },
           [&](const Bye& bye) { roster_.remove(id, "it left the group", bye.at); },
@@ -87,7 +88,7 @@ void Machine::withdraw(PeerId id, const Withdraw& withdraw) {
   if (run >= 0 && run < std::ssize(runs_)) runs_[run].drop(id);
   if (peer.wants(Purpose::train)) runs_[run_for(peer)].drop(id);
   roster_.send(id, Dismissal{withdraw.ticket});
-  peer.told = false;
+  peer.told.clear();
   if (!peer.entry) return;
   // Others may have been told that it waits for them, and only a new view takes that back.
   roster_.abandon(id, withdraw.at, "it was interrupted");
@@ -119,9 +120,9 @@ Output Machine::settle() {
   for (Gathering& gathering : all) {
     std::erase_if(gathering.missing,
                   [this](PeerId id) { return roster_.at(id).entry.has_value(); });
-    const PeerId first = gathering.entrants.front();
-    roster_.call_in(first, roster_.at(first).entry->at, gathering.missing, gathering.what);
+    roster_.call_in(gathering.entrants, gathering.missing, gathering.what);
   }
+  atomic_.call_in();
   return std::exchange(output_, {});
 }
 

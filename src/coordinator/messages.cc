@@ -10,7 +10,8 @@ namespace libatoll::coordinator {
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Contact, addresses, fingerprint, host, local_socket, local_token,
                                    engine, engine_note)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Member, id, name, slot, contact)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Position, view, sequence)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Dealings, collectives, messages)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Position, view, sequence, with)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Report, run, spec, fingerprint, usable, on_device, has_work,
                                    full, steps, cursor, weight, leaving, unsure, patient, stopped,
                                    metrics, changed_buffers)
@@ -20,6 +21,7 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Enter, ticket, purpose, at, report)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Vote, epoch, outcome, reason, at)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Withdraw, ticket, run, at)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Abandon, at)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Follow, peers)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Broken, peer, reason)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Probe, number)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Bye, at)
@@ -39,8 +41,8 @@ using nlohmann::json;
 // version, so that a peer of another version can be told why it is refused.
 template <class Message>
 using Names = std::array<std::string_view, std::variant_size_v<Message>>;
-constexpr Names<FromPeer> kFromPeer{"hello",   "enter",  "vote",  "withdraw",
-                                    "abandon", "broken", "probe", "bye"};
+constexpr Names<FromPeer> kFromPeer{"hello",  "enter",  "vote",  "withdraw", "abandon",
+                                    "follow", "broken", "probe", "bye"};
 constexpr Names<ToPeer> kToPeer{"welcome", "view", "halt", "begin", "commit", "dismissal", "probe"};
 
 template <class Message>

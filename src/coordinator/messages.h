@@ -44,10 +44,17 @@ struct Member {
   Contact contact;
 };
 
+/// What a peer has done with one other, beside the collectives of the whole view.
+struct Dealings {
+  std::uint64_t collectives = 0;  ///< Of subgroups that hold both, completed in this view.
+  std::uint64_t messages = 0;     ///< Sent to it or on their way, in any view.
+};
+
 /// How many plain collectives a peer has completed in a view.
 struct Position {
   Epoch view = 0;
   std::uint64_t sequence = 0;
+  std::map<PeerId, Dealings> with;
 };
 
 /// What peers must agree on to train together, as (name, value) in a fixed order.
@@ -129,6 +136,11 @@ struct Abandon {
   Position at;
 };
 
+/// The peer may wait for these alone, so it must hear whenever one of them halts.
+struct Follow {
+  std::vector<PeerId> peers;
+};
+
 struct Broken {
   PeerId peer = 0;
   std::string reason;
@@ -143,7 +155,7 @@ struct Bye {
   Position at;
 };
 
-using FromPeer = std::variant<Hello, Enter, Vote, Withdraw, Abandon, Broken, Probe, Bye>;
+using FromPeer = std::variant<Hello, Enter, Vote, Withdraw, Abandon, Follow, Broken, Probe, Bye>;
 
 // To a peer.
 

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <utility>
 
 namespace libatoll::coordinator {
 namespace {
@@ -83,7 +84,7 @@ void Roster::refuse(PeerId id, Failure failure, const std::string& reason) {
   output_.disconnect.push_back(id);
 }
 
-void Roster::remove(PeerId id, const std::string& reason, std::optional<Position> at) {
+void Roster::remove(PeerId id, const std::string& reason, const std::optional<Position>& at) {
   const Peer gone = std::move(peers_.extract(id).mapped());
   by_slot_.erase(gone.member.slot);
   output_.disconnect.push_back(id);
@@ -151,7 +152,8 @@ void Roster::publish(const std::vector<PeerId>& newcomers) {
   const View next = describe(view_epoch_, view());
   for (const Member& member : next.members) {
     Peer& peer = at(member.id);
-    peer.told = false;
+    peer.told.clear();
+    peer.gave_up.reset();
     if (peer.wants(Purpose::heal)) peer.entry.reset();
     send(member.id, next);
   }
@@ -167,7 +169,10 @@ Epoch Roster::next_epoch() {
 
 // A peer that stands in an earlier view has run none of this one's collectives.
 Position Roster::in_current_view(Position at) const {
-  return {view_epoch_, at.view == view_epoch_ ? at.sequence : 0};
+  if (std::exchange(at.view, view_epoch_) == view_epoch_) return at;
+  at.sequence = 0;
+  for (auto& [id, dealings] : at.with) dealings.collectives = 0;
+  return at;
 }
 
 void Roster::halt(const Halt& halt) {
@@ -179,31 +184,49 @@ void Roster::halt(const Halt& halt) {
   }
 }
 
-void Roster::abandon(PeerId id, Position at, const std::string& detail) {
-  // One loss makes every peer give up the same collective. Only the first is news.
-  if (!peers_.at(id).in_view || (at.view == view_epoch_ && horizon_ && *horizon_ <= at.sequence)) {
-    return;
+void Roster::abandon(PeerId id, const Position& at, const std::string& detail) {
+  Peer& peer = peers_.at(id);
+  if (!peer.in_view) return;
+  const Halt news{at, Cause::abandoned, id, name(id), detail};
+  // One loss makes every peer give up the same collective. Only the first is news to all.
+  if (at.view != view_epoch_ || !horizon_ || *horizon_ > at.sequence) return halt(news);
+  peer.gave_up = news;
+  for (const PeerId other : view()) {
+    if (peers_.at(other).follows.contains(id)) send(other, news);
   }
-  halt({at, Cause::abandoned, id, name(id), detail});
 }
 
-void Roster::call_in(PeerId id, Position at, const std::vector<PeerId>& awaited,
+void Roster::follow(PeerId id, const std::vector<PeerId>& others) {
+  std::set<PeerId>& follows = peers_.at(id).follows;
+  std::erase_if(follows, [this](PeerId other) { return !has(other); });
+  for (const PeerId other : others) {
+    if (!has(other) || !follows.insert(other).second) continue;
+    if (const auto& news = peers_.at(other).gave_up) send(id, *news);
+  }
+}
+
+void Roster::call_in(const std::vector<PeerId>& waiting, const std::vector<PeerId>& awaited,
                      const std::string& what) {
   for (const PeerId other : awaited) {
-    if (std::exchange(peers_.at(other).told, true)) continue;
-    send(other, Halt{in_current_view(at), Cause::entered, id, name(id), what});
+    Peer& peer = peers_.at(other);
+    for (const PeerId id : waiting) {
+      if (!peer.told.empty() && peer.follows.empty()) break;
+      if ((peer.told.empty() || peer.follows.contains(id)) && peer.told.insert(id).second) {
+        send(other, Halt{in_current_view(at(id).entry->at), Cause::entered, id, name(id), what});
+      }
+    }
   }
 }
 
 void Roster::dismiss(PeerId id, Failure failure, const std::string& reason) {
   send(id, Dismissal{at(id).entry->ticket, failure, reason});
   at(id).entry.reset();
-  at(id).told = false;
+  at(id).told.clear();
 }
 
 void Roster::begin(PeerId id, Begin begin) {
   begin.ticket = at(id).entry->ticket;
-  at(id).told = false;
+  at(id).told.clear();
   send(id, std::move(begin));
 }
 
@@ -211,7 +234,7 @@ void Roster::commit(PeerId id, Commit commit) {
   commit.ticket = at(id).entry->ticket;
   at(id).last_commit = {commit.ticket, commit.run};
   at(id).entry.reset();
-  at(id).told = false;
+  at(id).told.clear();
   send(id, std::move(commit));
 }
 

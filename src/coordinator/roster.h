@@ -16,7 +16,9 @@ struct Peer {
   bool was_in_view = false;
   std::optional<Enter> entry;                 ///< Its open request.
   std::pair<Ticket, int> last_commit{0, -1};  ///< With its run.
-  bool told = false;                          ///< It knows that an open request waits for it.
+  std::set<PeerId> told;  ///< Those whose open requests it knows to wait for it.
+  std::set<PeerId> follows;
+  std::optional<Halt> gave_up;  ///< In this view, with only its followers told.
 
   bool wants(Purpose purpose) const { return entry && entry->purpose == purpose; }
 };
@@ -55,7 +57,7 @@ class Roster {
   /// Gives a newcomer its name and slot, or refuses it and returns false.
   bool add(PeerId id, const Hello& hello);
   /// `at` is where a peer stood that left by itself.
-  void remove(PeerId id, const std::string& reason, std::optional<Position> at = {});
+  void remove(PeerId id, const std::string& reason, const std::optional<Position>& at = {});
   /// Removes a peer that may be alive, and tells it why.
   void evict(PeerId id, Failure failure, const std::string& reason);
   /// Takes a peer out of the view, but keeps its connection.
@@ -76,9 +78,12 @@ class Roster {
   Epoch next_epoch();
 
   /// Tells the view that a peer gave up the collective at `at`, and all that follow.
-  void abandon(PeerId id, Position at, const std::string& detail);
-  /// Tells each of `awaited`, once, that `id` waits for it in `what`.
-  void call_in(PeerId id, Position at, const std::vector<PeerId>& awaited, const std::string& what);
+  void abandon(PeerId id, const Position& at, const std::string& detail);
+  void follow(PeerId id, const std::vector<PeerId>& others);
+  /// Tells each of `awaited`, once, that one of `waiting` waits for it in `what`, and so does each
+  /// that it follows.
+  void call_in(const std::vector<PeerId>& waiting, const std::vector<PeerId>& awaited,
+               const std::string& what);
 
   void send(PeerId id, ToPeer message) { output_.messages.emplace_back(id, std::move(message)); }
   /// Answers a peer's open request, which closes it.

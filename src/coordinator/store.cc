@@ -27,7 +27,7 @@ constexpr const char* kLedgerFile = "/ledger.json";
 
 template <class T>
 std::optional<T> load(net::Env& env, const std::string& path) {
-  const auto text = env.read_file(path, kMaxFileBytes);
+  const auto text = path.empty() ? std::nullopt : env.read_file(path, kMaxFileBytes);
   if (!text) return std::nullopt;
   try {
     const json object = json::parse(*text);
@@ -45,6 +45,7 @@ std::optional<T> load(net::Env& env, const std::string& path) {
 }
 
 void write(net::Env& env, const std::string& path, json object) {
+  if (path.empty()) return;
   object["format"] = kFormat;
   env.write_file(path, object.dump(1, ' ', false, json::error_handler_t::replace) + '\n');
 }
@@ -52,23 +53,23 @@ void write(net::Env& env, const std::string& path, json object) {
 }  // namespace
 
 std::optional<Seat> DirectoryStore::load_seat() const {
-  return load<Seat>(env_, folder_ + kSeatFile);
+  return load<Seat>(env_, path_of(kSeatFile));
 }
 
 std::optional<Ledger> DirectoryStore::load_ledger() const {
-  return load<Ledger>(env_, folder_ + kLedgerFile);
+  return load<Ledger>(env_, path_of(kLedgerFile));
 }
 
 std::optional<Invite> DirectoryStore::load_invite() const {
-  const auto text = env_.read_file(invite_path(), kMaxInviteBytes);
+  const auto text = folder_.empty() ? std::nullopt : env_.read_file(invite_path(), kMaxInviteBytes);
   if (!text) return std::nullopt;
   return Invite::decode(*text, invite_path());
 }
 
-void DirectoryStore::save(const Seat& seat) { write(env_, folder_ + kSeatFile, seat); }
-void DirectoryStore::save(const Ledger& ledger) { write(env_, folder_ + kLedgerFile, ledger); }
+void DirectoryStore::save(const Seat& seat) { write(env_, path_of(kSeatFile), seat); }
+void DirectoryStore::save(const Ledger& ledger) { write(env_, path_of(kLedgerFile), ledger); }
 void DirectoryStore::save(const Invite& invite) {
-  env_.write_file(invite_path(), invite.encode() + '\n');
+  if (!folder_.empty()) env_.write_file(invite_path(), invite.encode() + '\n');
 }
 
 }  // namespace libatoll::coordinator

@@ -16,7 +16,8 @@ struct Seat {
 };
 
 /// A coordinator's folder: coordinator.json (the seat), ledger.json and owner.invite. A load gives
-/// nothing if the file is not there. All calls throw Error, naming the file.
+/// nothing if the file is not there. All calls throw Error, naming the file. With no folder,
+/// nothing is kept.
 class DirectoryStore {
  public:
   DirectoryStore(net::Env& env, std::string folder) : env_(env), folder_(std::move(folder)) {}
@@ -29,9 +30,11 @@ class DirectoryStore {
   void save(const Ledger& ledger);
   void save(const Invite& invite);
 
-  std::string invite_path() const { return folder_ + "/owner.invite"; }
+  std::string invite_path() const { return path_of("/owner.invite"); }
 
  private:
+  std::string path_of(const char* file) const { return folder_.empty() ? "" : folder_ + file; }
+
   net::Env& env_;
   std::string folder_;
 };

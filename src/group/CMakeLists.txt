@@ -1,4 +1,5 @@
 target_sources(atoll PRIVATE
-  call.cc collectives.cc connect.cc device_collectives.cc device_links.cc direct_reduce.cc
-  group.cc run_collective.cc session.cc session_halts.cc
-  staging.cc transfer.cc wire.cc)
+  array_reduction.cc arrays.cc broadcasting.cc calls.cc choice.cc collectives.cc connect.cc
+  description.cc device_collectives.cc device_links.cc direct_reduce.cc dispatcher.cc gathering.cc
+  group.cc handle.cc mailbox.cc message.cc opening.cc parcel.cc port.cc reducing.cc relay.cc
+  session.cc session_halts.cc spawn.cc staging.cc team.cc transfer.cc trees.cc wire.cc)

@@ -1,127 +1,81 @@
 #include "group/collectives.h"
 
-#include "group/direct_reduce.h"
-#include "group/run_collective.h"
-#include "group/transfer.h"
-#include "kernels/reduce.h"
+#include "atoll/error.h"
+#include "base/log.h"
+#include "group/device_collectives.h"
 
 namespace libatoll::collectives {
 namespace {
 
-// One hop sends each peer everything, which beats two hops while this much leaves in all.
-constexpr std::size_t kOneHopBytes = 128 << 10;
-static_assert(kOneHopBytes <= net::kChunkBytes);
+using Kind = Call::Kind;
+using Route = Opening::Route;
 
-std::span<const std::byte> bytes_of(const TensorView& view) {
-  return {static_cast<const std::byte*>(view.data), view.bytes()};
+std::unique_ptr<Operation> make_operation(Wire& wire, const Call& call, const Terms& terms) {
+  if (call.kind == Kind::barrier) return nullptr;
+  if (call.kind == Kind::broadcast) return make_broadcasting(wire, call);
+  if (description::is_ragged(call.kind)) return make_gathering(wire, call);
+  return make_reducing(wire, call, terms);
 }
 
-// The data if it goes with the opening, and else nothing.
-std::span<const std::byte> at_once(bool one_hop, std::span<const std::byte> data, Pace& pace) {
-  if (!one_hop) return {};
-  pace.need(data);
-  return data;
+std::exception_ptr mismatch(const std::string& text) {
+  return std::make_exception_ptr(Mismatch(log::printable(text)));
 }
 
-// Puts what is already on this peer in its place in a result of `total` bytes.
-void place(std::byte* to, std::span<const std::byte> from, std::size_t total, Pace& pace) {
-  if (to != from.data()) copy_part(to, from, total);
-  pace.wrote({to, from.size()});
+std::exception_ptr invalid(const std::string& fault) {
+  return fault.empty() ? nullptr : std::make_exception_ptr(std::invalid_argument(fault));
 }
 
-template <class Payload, class Body>
-void run(Session& session, const Call& call, Payload payload, Body body) {
-  run_collective(session, [&call](const Wire&) { return call; }, std::ref(payload), std::ref(body));
+// Gives nothing if the call must be made again on host memory, as some peer's has to be.
+std::optional<std::exception_ptr> attempt(Wire& wire, const Call& call, const Terms& terms,
+                                          bool may_use_device) {
+  // A fault counts only once all peers are known to have made the same call, so that a call that is
+  // wrong on one of them is a Mismatch on all.
+  const std::string fault = description::fault_in(call, wire.size());
+  const Route route =
+      may_use_device && fault.empty() ? on_device::route_of(wire, call, terms) : Route::host;
+  const auto operation =
+      route == Route::host && fault.empty() ? make_operation(wire, call, terms) : nullptr;
+  Opening opening(wire, call, route, !fault.empty(), operation.get());
+
+  if (!opening.disagreement().empty()) return mismatch(opening.disagreement());
+  if (!fault.empty()) return invalid(fault);
+  if (const auto rank = opening.faulty()) {
+    return mismatch(fmt::format("the call is wrong on {}: {}", wire.name(*rank),
+                                description::fault_in(opening.call(*rank), wire.size())));
+  }
+  const std::size_t on_host = opening.count(Route::host);
+  if (on_host == wire.size()) return operation ? invalid(operation->finish(opening)) : nullptr;
+  if (on_host == 0 && on_device::perform(wire, call, terms, opening)) return nullptr;
+  return std::nullopt;
 }
 
 }  // namespace
 
-void allreduce(Session& session, const TensorView& in, std::byte* out, Op op, Pace& pace) {
-  const auto data = bytes_of(in);
-  const auto one_hop = [&](const Wire& wire) {
-    return data.size() * (wire.size() - 1) <= kOneHopBytes;
-  };
-  run(
-      session, {Call::Kind::allreduce, in.dtype, op, 0, in.shape},
-      [&](const Wire& wire) { return at_once(one_hop(wire), data, pace); },
-      [&](Wire& wire, Opening& opening) {
-        if (!one_hop(wire)) {
-          opening.release();
-          return reduce_directly(wire, in.dtype, op, data.data(), out, in.count(),
-                                 std::vector<bool>(wire.size(), true), pace);
-        }
-        std::vector<const std::byte*> inputs(wire.size());
-        for (std::size_t rank = 0; rank < wire.size(); ++rank) {
-          wire.require(opening.payload(rank).size() == data.size(), rank);
-          inputs[rank] = opening.payload(rank).data();
-        }
-        kernels::reduce(in.dtype, op, inputs, out, in.count(), wire.pool());
-        pace.wrote({out, data.size()});
-      });
+std::exception_ptr perform(Wire& wire, const Call& call, const Terms& terms) {
+  for (bool first = true;; first = false) {
+    const std::optional<std::exception_ptr> outcome = attempt(wire, call, terms, first);
+    wire.advance();
+    if (outcome) return *outcome;
+  }
 }
 
-void broadcast(Session& session, const TensorView& in, std::byte* out, int root, Pace& pace) {
-  const auto data = bytes_of(in);
-  const auto source = static_cast<std::size_t>(root);
-  const bool one_hop = data.size() <= kOneHopBytes;
-  run(
-      session, {Call::Kind::broadcast, in.dtype, Op::sum, root, in.shape},
-      [&](const Wire& wire) { return at_once(one_hop && wire.rank() == source, data, pace); },
-      [&](Wire& wire, Opening& opening) {
-        std::vector<Outgoing> outgoing;
-        std::vector<Incoming> incoming;
-        if (wire.rank() == source) {
-          for (std::size_t rank = 0; rank < wire.size() && !one_hop; ++rank) {
-            if (rank != source) outgoing.push_back(Outgoing::of(rank, data, pace));
-          }
-        } else if (one_hop) {
-          wire.require(opening.payload(source).size() == data.size(), source);
-          place(out, opening.payload(source), data.size(), pace);
-        } else {
-          incoming.push_back(Incoming::of(source, {out, data.size()}, pace));
-        }
-        opening.release();
-        if (!one_hop) transfer(wire, outgoing, incoming);
-        if (wire.rank() != source) return;
-        pace.need(data);
-        place(out, data, data.size(), pace);
-      });
-}
-
-void allgather(Session& session, const TensorView& in,
-               const std::function<void*(const Shape&)>& allocate, Pace& pace) {
-  const auto data = bytes_of(in);
-  const auto one_hop = [](std::size_t bytes) { return bytes <= kOneHopBytes; };
-  run(
-      session, {Call::Kind::allgather, in.dtype, Op::sum, 0, in.shape},
-      [&](const Wire&) { return at_once(one_hop(data.size()), data, pace); },
-      [&](Wire& wire, Opening& opening) {
-        const Gathered whole(wire, opening);
-        auto* out = static_cast<std::byte*>(allocate(whole.shape));
-        std::vector<Outgoing> outgoing;
-        std::vector<Incoming> incoming;
-        for (std::size_t rank = 0; rank < wire.size(); ++rank) {
-          if (rank == wire.rank()) continue;
-          const std::span part{out + whole.offsets[rank], whole.bytes(rank)};
-          if (!one_hop(data.size())) outgoing.push_back(Outgoing::of(rank, data, pace));
-          if (one_hop(part.size())) {
-            wire.require(opening.payload(rank).size() == part.size(), rank);
-            place(part.data(), opening.payload(rank), part.size(), pace);
-          } else {
-            incoming.push_back(Incoming::of(rank, part, pace));
-          }
-        }
-        opening.release();
-        transfer(wire, outgoing, incoming);
-        pace.need(data);
-        place(out + whole.offsets[wire.rank()], data, whole.offsets.back(), pace);
-      });
-}
-
-void barrier(Session& session) {
-  run(
-      session, {}, [](const Wire&) { return std::span<const std::byte>{}; },
-      [](Wire&, Opening&) {});
+void run(Session& session, Team& team, const std::function<std::exception_ptr(Wire&)>& body) {
+  std::exception_ptr error;
+  while (true) {
+    try {
+      session.open_collective(team);
+      Wire wire(session, team);
+      error = body(wire);
+      break;
+    } catch (const Session::Replaced&) {
+      session.await_view();
+    } catch (...) {
+      session.abandon_collective();
+      throw;
+    }
+  }
+  session.complete_collective(team);
+  if (error) std::rethrow_exception(error);
 }
 
 }  // namespace libatoll::collectives

@@ -1,18 +1,20 @@
 #pragma once
 
+#include <exception>
 #include <functional>
 
-#include "atoll/tensor.h"
-#include "group/pace.h"
-#include "group/session.h"
+#include "atoll/call.h"
+#include "group/operations.h"
 
-/// The plain collectives on host memory, as Group describes them. The caller holds a Turn.
+/// The collectives, as Group describes them. The caller drives the session.
 namespace libatoll::collectives {
 
-void allreduce(Session& session, const TensorView& in, std::byte* out, Op op, Pace& pace);
-void broadcast(Session& session, const TensorView& in, std::byte* out, int root, Pace& pace);
-void allgather(Session& session, const TensorView& in,
-               const std::function<void*(const Shape&)>& allocate, Pace& pace);
-void barrier(Session& session);
+/// Makes a call among the peers of a wire, and leaves that at a new stage. If the call is wrong on
+/// any of them, all end in step, having written nothing, and each gets its error back.
+[[nodiscard]] std::exception_ptr perform(Wire& wire, const Call& call, const Terms& terms = {});
+
+/// Runs `body` as the team's next plain collective, and throws the error that it gives. If `body`
+/// itself throws, the others are told, and the group must heal.
+void run(Session& session, Team& team, const std::function<std::exception_ptr(Wire&)>& body);
 
 }  // namespace libatoll::collectives

@@ -1,18 +1,16 @@
 #pragma once
 
-#include <functional>
+#include "group/operations.h"
 
-#include "atoll/tensor.h"
-#include "group/session.h"
-
-/// The plain collectives on GPU tensors, with no stop on the host. Each gives false, having written
-/// nothing, if the tensor must go through host memory instead: NCCL is not to be used, or some
-/// peer's tensor is not on a GPU. The caller holds a Turn.
+/// The collectives on GPU tensors, with no stop on the host.
 namespace libatoll::collectives::on_device {
 
-bool allreduce(Session& session, const TensorView& in, std::byte* out, Op op);
-bool broadcast(Session& session, const TensorView& in, std::byte* out, int root);
-bool allgather(Session& session, const TensorView& in,
-               const std::function<void*(const Shape&)>& allocate);
+/// The host, unless all arrays are on a GPU, the device engine is to be used, and it can do what
+/// the call asks. A peer alone needs no engine.
+Opening::Route route_of(const Wire& wire, const Call& call, const Terms& terms);
+
+/// For a call that no peer routes through the host. Gives false, having written nothing, if it must
+/// go there after all.
+bool perform(Wire& wire, const Call& call, const Terms& terms, Opening& opening);
 
 }  // namespace libatoll::collectives::on_device

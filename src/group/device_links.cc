@@ -14,8 +14,6 @@
 namespace libatoll {
 namespace {
 
-using Transfer = engines::Communicator::Transfer;
-
 // About the most device memory that a reduction borrows.
 constexpr std::size_t kMostScratch = 256 << 20;
 constexpr std::size_t kAlignment = 256;
@@ -93,18 +91,15 @@ bool DeviceLinks::run(Wire& wire, const Place& place, bool all_linked,
   throw Failed(*failure);
 }
 
-void DeviceLinks::fit_scratch(const Place& place, std::size_t bytes) {
-  if (bytes <= scratch_bytes_) return;
-  bytes = std::max(bytes, std::min(2 * scratch_bytes_, kMostScratch));
-  scratch_.reset();
-  scratch_bytes_ = 0;
-  scratch_ = kernels::allocate_scratch(place, bytes);
-  scratch_bytes_ = bytes;
+// Growing frees memory, which waits for the whole device, so NCCL must be done first.
+std::byte* DeviceLinks::packing_room(Wire& wire, const Place& place, std::size_t bytes) {
+  if (wire.size() > 1) await_stream(wire, place);
+  return packed_.fit(place, bytes);
 }
 
 bool DeviceLinks::connect(Wire& wire, const Place& place) {
   reset();
-  if (std::exchange(gpu_, place.gpu) != place.gpu) scratch_bytes_ = 0;
+  gpu_ = place.gpu;
   const engines::DeviceEngine& engine = engines::load_nccl();
 
   const std::string key = engine.device_key(place.gpu);
@@ -156,7 +151,7 @@ bool DeviceLinks::try_out(Wire& wire, const Place& place) {
     });
     return !another_failed;
   };
-  fit_scratch(place, kAlignment);
+  scratch_.fit(place, kAlignment);
   if (!survives([] { return true; })) return false;
   communicator_->allreduce({scratch_.get(), DType::uint8, {1}, place}, scratch_.get(), Op::max);
   if (!survives([] { return true; })) return false;
@@ -169,13 +164,46 @@ void DeviceLinks::await(Wire& wire, const std::function<bool()>& done) {
 }
 
 void DeviceLinks::await_queued(Wire& wire) {
-  await(wire, [this] { return communicator_->queued(); });
+  if (wire.size() > 1) await(wire, [this] { return communicator_->queued(); });
 }
 
 void DeviceLinks::await_stream(Wire& wire, const Place& place) {
   await_queued(wire);
   const auto end = kernels::record(place);
   await(wire, [&] { return communicator_->queued() && end->done(); });
+}
+
+void DeviceLinks::hop(Wire& wire, const Place& place, std::span<const Transfer> sends,
+                      std::span<const Transfer> receives) {
+  communicator_->exchange(place, sends, receives);
+  for (const Transfer& send : sends) wire.count_sent(send.bytes);
+}
+
+// `parts` are this peer's contributions, by the rank that combines them.
+void DeviceLinks::gather_and_combine(Wire& wire, const TensorView& in,
+                                     std::span<const Transfer> parts,
+                                     const std::vector<bool>& contributes, std::size_t offset,
+                                     const Combine& combine) {
+  const std::size_t self = wire.rank();
+  const Transfer& own = parts[self];
+  const std::size_t stride = (own.bytes + kAlignment - 1) / kAlignment * kAlignment;
+  await_stream(wire, in.place);  // The scratch may be freed, which waits for the whole device.
+  std::byte* const inboxes = scratch_.fit(in.place, stride * wire.size());
+
+  std::vector<const std::byte*> contributions;
+  std::vector<Transfer> sends;
+  std::vector<Transfer> receives;
+  for (std::size_t rank = 0; rank < wire.size(); ++rank) {
+    std::byte* const inbox = inboxes + rank * stride;
+    if (contributes[rank]) contributions.push_back(rank == self ? own.data : inbox);
+    if (rank == self) continue;
+    if (contributes[self]) sends.push_back(parts[rank]);
+    if (contributes[rank]) receives.push_back({rank, inbox, own.bytes});
+  }
+  hop(wire, in.place, sends, receives);
+  // A kernel's first launch loads it, and that may wait for the whole device.
+  await_stream(wire, in.place);
+  if (own.bytes > 0) combine(offset, own.bytes, contributions);
 }
 
 void DeviceLinks::reduce_in_two_hops(Wire& wire, const TensorView& in, std::byte* out,
@@ -188,37 +216,41 @@ void DeviceLinks::reduce_in_two_hops(Wire& wire, const TensorView& in, std::byte
   if (size == 1) return combine(0, total, std::array<const std::byte*, 1>{from});
 
   const std::size_t part = (std::min(total, kMostScratch) / size / unit + 1) * unit;
-  const std::size_t stride = (part + kAlignment - 1) / kAlignment * kAlignment;
-  fit_scratch(in.place, stride * size);
-  const auto hop = [&](const std::vector<Transfer>& sends, const std::vector<Transfer>& receives) {
-    communicator_->exchange(in.place, sends, receives);
-    for (const Transfer& send : sends) wire.count_sent(send.bytes);
-  };
-
   for (std::size_t start = 0; start < total; start += part * size) {
     const auto offset_of = [&](std::size_t owner) { return std::min(start + owner * part, total); };
     const auto part_of = [&](std::byte* array, std::size_t owner, std::size_t peer) {
       return Transfer{peer, array + offset_of(owner), offset_of(owner + 1) - offset_of(owner)};
     };
-    const Transfer own = part_of(from, self, self);
-    std::vector<const std::byte*> contributions;
-    std::array<std::vector<Transfer>, 2> sends;
-    std::array<std::vector<Transfer>, 2> receives;
+    std::vector<Transfer> parts;
+    std::vector<Transfer> sends;
+    std::vector<Transfer> receives;
     for (std::size_t rank = 0; rank < size; ++rank) {
-      std::byte* const inbox = scratch_.get() + rank * stride;
-      if (contributes[rank]) contributions.push_back(rank == self ? own.data : inbox);
+      parts.push_back(part_of(from, rank, rank));
       if (rank == self) continue;
-      if (contributes[self]) sends[0].push_back(part_of(from, rank, rank));
-      if (contributes[rank]) receives[0].push_back({rank, inbox, own.bytes});
-      sends[1].push_back(part_of(out, self, rank));
-      receives[1].push_back(part_of(out, rank, rank));
+      sends.push_back(part_of(out, self, rank));
+      receives.push_back(part_of(out, rank, rank));
     }
-    hop(sends[0], receives[0]);
-    // A kernel's first launch loads it, and that may wait for the whole device.
-    await_stream(wire, in.place);
-    if (own.bytes > 0) combine(offset_of(self), own.bytes, contributions);
-    hop(sends[1], receives[1]);
+    gather_and_combine(wire, in, parts, contributes, offset_of(self), combine);
+    hop(wire, in.place, sends, receives);
     await_queued(wire);
+  }
+}
+
+void DeviceLinks::reduce_shares(Wire& wire, const TensorView& in,
+                                std::span<const std::size_t> offsets, const Combine& combine) {
+  auto* const from = static_cast<std::byte*>(in.data);
+  const std::size_t size = wire.size();
+  if (size == 1) return combine(0, in.bytes(), std::array<const std::byte*, 1>{from});
+
+  const std::size_t most = (kMostScratch / size / kAlignment + 1) * kAlignment;
+  for (std::size_t done = 0;; done += most) {
+    std::vector<Transfer> parts;
+    for (std::size_t rank = 0; rank < size; ++rank) {
+      const std::size_t start = std::min(offsets[rank] + done, offsets[rank + 1]);
+      parts.push_back({rank, from + start, std::min(most, offsets[rank + 1] - start)});
+    }
+    if (std::ranges::all_of(parts, std::logical_not{}, &Transfer::bytes)) return;
+    gather_and_combine(wire, in, parts, std::vector<bool>(size, true), done, combine);
   }
 }
 

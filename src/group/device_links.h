@@ -56,16 +56,34 @@ class DeviceLinks {
   void reduce_in_two_hops(Wire& wire, const TensorView& in, std::byte* out, std::size_t unit,
                           const std::vector<bool>& contributes, const Combine& combine);
 
+  /// For `queue`. The first of those hops, where rank r's share is the bytes from `offsets[r]` to
+  /// the next. `combine` gets offsets within this peer's share.
+  void reduce_shares(Wire& wire, const TensorView& in, std::span<const std::size_t> offsets,
+                     const Combine& combine);
+  /// For `queue`, between two calls on the communicator.
+  void await_queued(Wire& wire);
+  /// For `queue`. Device memory that is its own until the next call.
+  std::byte* packing_room(Wire& wire, const Place& place, std::size_t bytes);
+
+  double peak(const TensorView& values, ThreadPool& pool) {
+    return kernels::peak(values, folded_, pool);
+  }
+
   /// Aborts what NCCL is doing, and forgets the communicator.
   void reset() { communicator_.reset(); }
 
  private:
+  using Transfer = engines::Communicator::Transfer;
+
   void give_up() { use_ = Use::never; }
-  void fit_scratch(const Place& place, std::size_t bytes);
+  void gather_and_combine(Wire& wire, const TensorView& in, std::span<const Transfer> parts,
+                          const std::vector<bool>& contributes, std::size_t offset,
+                          const Combine& combine);
+  void hop(Wire& wire, const Place& place, std::span<const Transfer> sends,
+           std::span<const Transfer> receives);
   bool connect(Wire& wire, const Place& place);
   bool try_out(Wire& wire, const Place& place);
   static void await(Wire& wire, const std::function<bool()>& done);
-  void await_queued(Wire& wire);
   void await_stream(Wire& wire, const Place& place);
 
   Use use_;
@@ -74,8 +92,9 @@ class DeviceLinks {
   std::unique_ptr<engines::Communicator> communicator_;
   std::vector<coordinator::PeerId> members_;  // Of the communicator.
   int gpu_ = -1;
-  kernels::Buffer scratch_;
-  std::size_t scratch_bytes_ = 0;
+  kernels::Reusable scratch_{kernels::allocate_scratch};
+  kernels::Reusable packed_{kernels::allocate_scratch};
+  kernels::Reusable folded_{kernels::allocate_pinned};
 };
 
 }  // namespace libatoll

@@ -3,9 +3,7 @@
 #include <span>
 #include <vector>
 
-#include "atoll/tensor.h"
-#include "group/pace.h"
-#include "group/wire.h"
+#include "group/exchange.h"
 
 namespace libatoll {
 
@@ -23,19 +21,60 @@ class Reduction {
 
   /// Makes the result from the contributions, which are in rank order.
   virtual void combine(std::size_t chunk, std::span<const std::byte* const> contributions) = 0;
-  virtual const std::byte* result(std::size_t chunk) const = 0;
+  /// Gives that, in `room` or from where it lies, until it is forgotten.
+  virtual const std::byte* result(std::size_t chunk, std::byte* room) const = 0;
+  virtual void forget(std::size_t /*chunk*/) {}
   /// Takes a result that another peer made.
   virtual void receive(std::size_t chunk, std::span<const std::byte> result) = 0;
 };
 
-/// Reduce-scatter and all-gather, directly between all pairs and pipelined: two hops, and each peer
-/// sends 2(n-1)/n of the data. Chunk c is combined by rank c mod n. Every peer gets the result,
-/// whether it contributes or not. At least one must.
-void reduce_directly(Wire& wire, Reduction& reduction, const std::vector<bool>& contributes);
+/// Each peer sends its contributions straight to those who combine them, and they send the results
+/// straight to those who want them: at most two hops, pipelined.
+class DirectReduce final : public Exchange {
+ public:
+  struct Role {
+    /// The chunks that it combines. Peers may share some only if none wants results.
+    std::size_t first = 0;
+    std::size_t end = 0;
+    std::size_t step = 1;
+    bool contributes = true;  ///< At least one must.
+    bool wants_results = false;
+  };
 
-/// The same for `count` values in host memory. `out` may be `in`.
-void reduce_directly(Wire& wire, DType dtype, Op op, const std::byte* in, std::byte* out,
-                     std::size_t count, const std::vector<bool>& contributes,
-                     Pace& pace = Pace::none());
+  /// `roles` are by rank.
+  DirectReduce(Wire& wire, Reduction& reduction, const std::vector<Role>& roles);
+
+  bool send() override;
+  bool receive() override;
+  bool done() const override;
+
+ private:
+  // The next chunk of each kind.
+  struct Peer : Role {
+    std::size_t contribution_out;
+    std::size_t result_out;
+    std::size_t result_in;
+    const std::byte* held = nullptr;  // Its contribution to next_own_, within a step.
+  };
+
+  template <class Visit>
+  void for_others(Visit visit);
+  bool receive(std::size_t from);
+  bool combine();
+  bool send(std::size_t to);
+
+  Wire& wire_;
+  Reduction& reduction_;
+  const std::size_t self_;
+  const Role own_;
+  std::size_t next_own_;
+  std::size_t next_forgotten_;
+  std::vector<Peer> peers_;
+  std::vector<const std::byte*> inputs_;
+};
+
+/// Reduce-scatter and all-gather, in which each peer sends 2(n-1)/n of the data. Chunk c is
+/// combined by rank c mod n. Every peer gets the result, whether it contributes or not.
+void reduce_directly(Wire& wire, Reduction& reduction, const std::vector<bool>& contributes);
 
 }  // namespace libatoll

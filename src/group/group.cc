@@ -1,9 +1,13 @@
+// Who is in a group, and how that changes.
+
 #include "atoll/group.h"
 
-#include <algorithm>
+#include <fmt/core.h>
 
-#include "group/collectives.h"
-#include "group/device_collectives.h"
+#include <algorithm>
+#include <array>
+
+#include "base/hash.h"
 #include "group/session.h"
 
 namespace libatoll {
@@ -12,119 +16,112 @@ namespace {
 using coordinator::Outcome;
 using coordinator::Purpose;
 
-// Tries `on_device(out)`, and else runs `collective(in, out, pace)` on host memory. Either gets
-// arrays that are the same or apart.
-template <class OnDevice, class Collective>
-void write_result(Group& group, const TensorView& in, void* out, OnDevice on_device,
-                  Collective collective) {
-  Staging& staging = group.session().staging();
-  const Session::Turn turn(group.session());
-  auto* to = static_cast<std::byte*>(out);
-  const auto* from = static_cast<const std::byte*>(in.data);
-  const std::size_t bytes = in.bytes();
-  const bool overlaps = std::less<>{}(from, to + bytes) && std::less<>{}(to, from + bytes);
-
-  // Inside an atomic block, a result that would overwrite its input waits for the commit.
-  if (overlaps && (to != from || group.in_atomic())) {
-    std::vector<std::byte> result(bytes);
-    if (in.place.on_host()) {
-      collective(in, result.data(), Pace::none());
-    } else {
-      collective(staging.input(in), result.data(), staging);
-    }
-    auto write = [result = std::move(result), to, place = in.place] {
-      kernels::copy(place, to, result.data(), result.size());
-    };
-    group.on_commit(std::move(write));
-  } else if (in.place.on_host()) {
-    collective(in, to, Pace::none());
-  } else if (!on_device(to)) {
-    const TensorView host = staging.input(in);
-    collective(host, staging.output_in_place(to), staging);
-  }
-}
-
-// Runs the block once, and gives what it threw.
+// Runs the block once, and gives what it threw. Its calls are done before it votes.
 std::exception_ptr attempt(Session& session, coordinator::Epoch epoch,
                            const std::function<void()>& block) {
   session.deferred.emplace();
+  std::exception_ptr thrown;
+  Outcome outcome = Outcome::ok;
   try {
     block();
   } catch (const PeerLost&) {
-    session.vote(epoch, Outcome::retry);
-    return std::current_exception();
+    thrown = std::current_exception();
+    outcome = Outcome::retry;
   } catch (...) {
-    session.vote(epoch, Outcome::failed);
-    return std::current_exception();
+    thrown = std::current_exception();
+    outcome = Outcome::failed;
   }
-  session.vote(epoch, Outcome::ok);
-  return nullptr;
+  const Session::Turn turn(session, !thrown);
+  session.vote(epoch, outcome);
+  return thrown;
+}
+
+// Messages of a failed attempt must not pass for those of the next.
+Session::Decision await_decision(Session& session, bool first) {
+  const Session::Turn turn(session);
+  Session::Decision decision = session.await_decision();
+  if (!first && !std::holds_alternative<coordinator::Commit>(decision)) session.mailbox().restart();
+  return decision;
 }
 
 }  // namespace
 
-int Group::rank() const { return session_->standing().rank; }
-int Group::size() const { return session_->standing().size; }
-int Group::local_rank() const { return session_->standing().local_rank; }
-int Group::local_size() const { return session_->standing().local_size; }
+Group::Group(std::shared_ptr<Session> session, std::shared_ptr<Team> team)
+    : session_(std::move(session)), team_(team ? std::move(team) : session_->everyone()) {}
+
+int Group::rank() const { return team_->rank; }
+int Group::size() const { return team_->size; }
+int Group::local_rank() const { return team_->local_rank; }
+int Group::local_size() const { return team_->local_size; }
 const std::string& Group::name() const { return session_->self().name; }
 int Group::slot() const { return session_->self().slot; }
 std::string_view Group::engine() const { return session_->engine_name(); }
 
-void Group::allreduce(const TensorView& in, void* out, Op op) {
-  write_result(
-      *this, in, out,
-      [&](std::byte* to) { return collectives::on_device::allreduce(*session_, in, to, op); },
-      [&](const TensorView& from, std::byte* to, Pace& pace) {
-        collectives::allreduce(*session_, from, to, op, pace);
-      });
+void Group::require_open() const {
+  if (team_->closed) throw Error("the subgroup is closed");
 }
 
-void Group::broadcast(const TensorView& in, void* out, int root) {
-  write_result(
-      *this, in, out,
-      [&](std::byte* to) { return collectives::on_device::broadcast(*session_, in, to, root); },
-      [&](const TensorView& from, std::byte* to, Pace& pace) {
-        collectives::broadcast(*session_, from, to, root, pace);
-      });
+void Group::require_whole(std::string_view what) const {
+  if (!team_->whole()) {
+    throw Error(fmt::format("a subgroup cannot {}; use the group that connect() gave", what));
+  }
 }
 
-void Group::allgather(const TensorView& in, const std::function<void*(const Shape&)>& allocate) {
-  const Session::Turn turn(*session_);
-  if (in.place.on_host()) return collectives::allgather(*session_, in, allocate, Pace::none());
-  if (collectives::on_device::allgather(*session_, in, allocate)) return;
-
-  Staging& staging = session_->staging();
-  const auto allocate_both = [&](const Shape& shape) {
-    return staging.output(allocate(shape), TensorView(nullptr, in.dtype, shape).bytes());
+std::optional<Group> Group::split(std::optional<std::int64_t> color, std::int64_t key,
+                                  const CallOptions& options) {
+  struct Wish {
+    std::int64_t joins;
+    std::int64_t color;
+    std::int64_t key;
+    std::uint64_t peer;
+    std::uint64_t number;  // Makes the subgroup's id a new one.
   };
-  collectives::allgather(*session_, staging.input(in), allocate_both, staging);
-}
-
-void Group::barrier() {
   const Session::Turn turn(*session_);
-  collectives::barrier(*session_);
+  Wish own{color ? 1 : 0, color.value_or(0), key, session_->self().id, session_->next_number()};
+  std::vector<Wish> wishes;
+  call({.kind = Call::Kind::allgather,
+        .in = {{&own, DType::uint8, {1, sizeof(Wish)}}},
+        .allocate =
+            [&](const Arrival& arrival) {
+              wishes.resize(arrival.arrays[0].shape[0]);
+              arrival.arrays[0].data = wishes.data();
+            },
+        .form = "split()",
+        .options = options});
+  if (!color) return std::nullopt;
+
+  std::erase_if(wishes, [&](const Wish& wish) { return wish.joins == 0 || wish.color != color; });
+  std::ranges::stable_sort(wishes, {}, &Wish::key);
+  std::vector<coordinator::PeerId> members(wishes.size());
+  std::ranges::transform(wishes, members.begin(), &Wish::peer);
+  const std::uint64_t id = hash(std::as_bytes(std::span{wishes})) | 1;
+  return Group(session_, session_->make_team(id, std::move(members)));
 }
 
 bool Group::in_atomic() const { return session_->deferred.has_value(); }
 
 void Group::on_commit(std::function<void()> action) {
-  const Session::Turn turn(*session_);
+  session_->check_process();
   if (!in_atomic()) return action();
+  const Session::Floor floor(*session_);
   session_->deferred->push_back(std::move(action));
 }
 
+// Between its steps this thread does not drive, so that the block's async calls can run.
 void Group::run_atomic(const std::function<void()>& block) {
+  require_whole("run an atomic block");
   Session& session = *session_;
-  const Session::Turn turn(session);
+  const Session::Floor floor(session);
   if (in_atomic()) return block();
-
-  session.require_view();
-  session.enter(Purpose::atomic);
+  {
+    const Session::Turn turn(session);
+    session.require_view();
+    session.enter(Purpose::atomic);
+  }
   try {
     std::exception_ptr thrown;
-    while (true) {
-      const Session::Decision decision = session.await_decision();
+    for (bool first = true;; first = false) {
+      const Session::Decision decision = await_decision(session, first);
       if (std::holds_alternative<coordinator::Commit>(decision)) break;
       if (const auto* dismissal = std::get_if<coordinator::Dismissal>(&decision)) {
         if (thrown) std::rethrow_exception(thrown);
@@ -142,21 +139,24 @@ void Group::run_atomic(const std::function<void()>& block) {
 }
 
 void Group::heal() {
+  require_whole("heal");
   const Session::Turn turn(*session_);
   if (in_atomic())
     throw Error("heal() cannot be called inside an atomic block, which heals by itself");
   session_->poll();
-  if (session_->adopt_view() && session_->view().epoch != 0) return;
-  session_->enter(Purpose::heal);
-  try {
-    session_->await_view();
-  } catch (...) {
-    session_->withdraw();
-    throw;
+  if (!session_->adopt_view() || session_->view().epoch == 0) {
+    session_->enter(Purpose::heal);
+    try {
+      session_->await_view();
+    } catch (...) {
+      session_->withdraw();
+      throw;
+    }
   }
+  session_->mailbox().restart();
 }
 
-void Group::close() { session_->close(); }
-bool Group::closed() const { return session_->closed(); }
+void Group::close() { team_->whole() ? session_->close() : void(team_->closed = true); }
+bool Group::closed() const { return session_->closed() || team_->closed; }
 
 }  // namespace libatoll

@@ -16,7 +16,6 @@ using namespace std::chrono_literals;
 
 namespace {
 
-constexpr net::Duration kInterruptPeriod = 100ms;
 constexpr net::Duration kBusyPolling = 20ms;
 constexpr net::Duration kWithdrawalTime = 500ms;
 constexpr net::Duration kFirstComplaint = 30s;
@@ -29,12 +28,16 @@ void Session::check_process() const {
   }
 }
 
-Session::Turn::Turn(Session& session) {
+Session::Floor::Floor(Session& session) {
   session.check_process();
-  lock_ = std::unique_lock(session.turn_, std::try_to_lock);
-  if (!lock_ || session.interrupting_) {
-    throw Error("the group is in the middle of another call; make one call at a time");
-  }
+  Dispatcher::refuse_in_handler();
+  lock_ = std::unique_lock(session.floor_, std::try_to_lock);
+  if (!lock_) throw Error("the group is in the middle of another call; make one call at a time");
+}
+
+Session::Turn::Turn(Session& session, bool orderly) : floor_(session), session_(session) {
+  session.dispatcher_.take(orderly);
+  session.mailbox_.admit();
 }
 
 std::shared_ptr<Session> Session::open(std::shared_ptr<net::Env> env, SessionOptions options,
@@ -65,7 +68,7 @@ void Session::start(std::unique_ptr<engines::LocalPort> local) {
     line_ = make_private_line(env_->random_hex(8), options_.name);
   }
   await_view();
-  const std::size_t share = std::max<std::size_t>(usable_cores() / standing_.local_size, 1);
+  const std::size_t share = std::max<std::size_t>(usable_cores() / everyone_->local_size, 1);
   pool_ = std::make_unique<ThreadPool>(options_.threads > 0 ? options_.threads : share);
 }
 
@@ -75,14 +78,15 @@ void Session::close() {
   if (options_.forked()) return;
   closing_ = true;
   env_->bell().ring();
-  const std::lock_guard turn(turn_);
+  const std::lock_guard floor(floor_);
   if (!line_) return;
+  dispatcher_.stop();
 
   // Goodbye comes first, so that the links' closing is not taken for a fault. Both waits are
   // bounded by the silence of the other end.
   if (welcome_.id != 0 && !line_->closed()) {
     line_->send(Bye{position()});
-    const bool owes_frames = engine_ && sequence_ > 0;
+    const bool owes_frames = engine_ && (sequence_ > 0 || !dealings_.empty());
     if (owes_frames) engine_->drain();
     while (true) {
       const std::uint32_t seen = env_->bell().count();
@@ -93,7 +97,7 @@ void Session::close() {
   env_->stop();
   devices_.reset();
   options_.claim.reset();
-  links_.clear();
+  ports_.clear();
   line_.reset();
   engine_.reset();
 }
@@ -103,10 +107,18 @@ std::string Session::name_of(PeerId id) const {
   return found != view_.members.end() ? found->name : "a peer that has left";
 }
 
-engines::Link* Session::link(PeerId id) {
-  std::shared_ptr<engines::Link>& cached = links_[id];
-  if (!cached) cached = engine_->link(id);
-  return cached.get();
+Port* Session::port(PeerId id) {
+  if (const auto found = ports_.find(id); found != ports_.end()) return &found->second;
+  std::shared_ptr<engines::Link> link = engine_->link(id);
+  return link ? &ports_.try_emplace(id, mailbox_, id, std::move(link)).first->second : nullptr;
+}
+
+std::shared_ptr<Team> Session::make_team(std::uint64_t id, std::vector<PeerId> members) {
+  auto team = std::make_shared<Team>(id, std::move(members));
+  team->adopt(view_, welcome_.id);
+  std::erase_if(teams_, [](const auto& one) { return one.expired(); });
+  teams_.push_back(team);
+  return team;
 }
 
 void Session::poll() {
@@ -141,61 +153,83 @@ void Session::wait(std::uint32_t seen, net::Duration limit) {
   engine_ ? engine_->wait(env_->bell(), seen, limit) : env_->bell().wait(seen, limit);
 }
 
+void Session::check_bounds(net::Duration now, const std::function<std::string()>& awaited) const {
+  if (bounds.cancelled != nullptr && *bounds.cancelled) throw Error("the call was cancelled");
+  if (bounds.deadline && now >= *bounds.deadline) {
+    throw Timeout(log::printable(fmt::format(
+        "the call timed out waiting for {}; call heal() on every peer to go on", awaited())));
+  }
+}
+
 void Session::drive(const std::function<Progress()>& step,
-                    const std::function<std::string()>& awaited) {
+                    const std::function<std::string()>& awaited, bool exchanging) {
   net::Bell& bell = env_->bell();
-  net::Duration checked = env_->now();
-  net::Duration moved = checked;
+  net::Duration now = env_->now();
+  net::Duration checked = now;
+  net::Duration moved = now;
   net::Duration complaint = kFirstComplaint;
   while (true) {
     const std::uint32_t seen = bell.count();
     poll();
     const Progress progress = step();
     if (progress == Progress::done) return;
-    if (progress == Progress::none) wait(seen, kInterruptPeriod);
+    check_bounds(now, awaited);
 
-    const net::Duration now = env_->now();
+    // A message may need the GPU, and must not wait for it behind what is being polled.
+    const bool stalled = progress == Progress::none && now - moved >= kInterruptPeriod;
+    const bool carried =
+        progress != Progress::polling && mailbox_.pump(!exchanging || stalled, stalled);
+    net::Duration limit = kInterruptPeriod;
+    for (const auto& deadline : {bounds.deadline, mailbox_.deadline()}) {
+      if (deadline) limit = std::clamp(*deadline - now, {}, limit);
+    }
+    if (progress == Progress::none && !carried) wait(seen, limit);
+
+    now = env_->now();
     // Naps grow with the wait, so that they add at most a small share to it.
     if (progress == Progress::polling && now - moved > kBusyPolling) {
-      bell.wait(seen, std::min((now - moved) / 64, kInterruptPeriod));
+      bell.wait(seen, std::min((now - moved) / 64, limit));
     }
     if (progress == Progress::some) moved = now;
     if (now - checked < kInterruptPeriod) continue;
     checked = now;
-    if (now - moved >= complaint) {
-      log::warning("{} has waited {:.0f} s for {}", welcome_.id != 0 ? welcome_.name : "this peer",
-                   net::seconds(now - moved), awaited());
+    if (now - moved >= complaint && !carried) {
+      if (const std::string whom = awaited(); !whom.empty()) {
+        log::warning("{} has waited {:.0f} s for {}",
+                     welcome_.id != 0 ? welcome_.name : "this peer", net::seconds(now - moved),
+                     whom);
+      }
       complaint *= 2;
     }
-    if (options_.check_interrupt) {
-      interrupting_ = true;
-      const std::unique_ptr<bool, void (*)(bool*)> reset(&interrupting_,
-                                                         [](bool* flag) { *flag = false; });
-      options_.check_interrupt();
-    }
+    dispatcher_.check_interrupt();
   }
 }
 
 bool Session::adopt_view() {
   if (!next_view_) return false;
+  std::set<PeerId> members;
+  for (const Member& member : next_view_->members) members.insert(member.id);
+  if (!members.contains(welcome_.id)) throw Error("the coordinator sent a view without this peer");
+  for (const Member& member : view_.members) {
+    if (members.contains(member.id)) continue;
+    mailbox_.forget(member.id);
+    ports_.erase(member.id);
+    dealings_.erase(member.id);
+    followed_.erase(member.id);
+  }
+
   view_ = *std::exchange(next_view_, std::nullopt);
   sequence_ = 0;
+  for (auto& [id, dealings] : dealings_) dealings.collectives = 0;
   abandoned_ = false;
   was_in_view_ |= view_.epoch != 0;
-  links_.clear();
   std::erase_if(halts_, [this](const Halt& halt) { return halt.from.view < view_.epoch; });
 
-  const auto& members = view_.members;
-  const auto own = std::ranges::find(members, welcome_.id, &Member::id);
-  if (own == members.end()) throw Error("the coordinator sent a view without this peer");
-  const auto on_this_host = [&](const Member& one) {
-    return one.contact.host == own->contact.host;
-  };
-  standing_.rank = static_cast<int>(own - members.begin());
-  standing_.size = static_cast<int>(members.size());
-  standing_.local_rank = static_cast<int>(std::count_if(members.begin(), own, on_this_host));
-  standing_.local_size = static_cast<int>(std::ranges::count_if(members, on_this_host));
-  standing_.slots = view_.slots;
+  slots_ = view_.slots;
+  everyone_->adopt(view_, welcome_.id);
+  for (const auto& weak : teams_) {
+    if (const auto team = weak.lock()) team->adopt(view_, welcome_.id);
+  }
   return true;
 }
 
@@ -225,7 +259,10 @@ void Session::vote(Epoch epoch, Outcome outcome, std::string reason) {
 }
 
 void Session::withdraw(int run) {
-  const std::lock_guard turn(turn_);
+  const std::lock_guard floor(floor_);
+  dispatcher_.take(false);
+  const std::unique_ptr<Dispatcher, void (*)(Dispatcher*)> give(
+      &dispatcher_, [](Dispatcher* one) { one->give(); });
   withdrawal_ = ++ticket_;
   if (!line_) return;
   line_->send(Withdraw{ticket_, run, position()});

@@ -6,6 +6,7 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <set>
 #include <string>
 #include <variant>
 #include <vector>
@@ -15,7 +16,11 @@
 #include "coordinator/line.h"
 #include "engines/engine.h"
 #include "group/device_links.h"
+#include "group/dispatcher.h"
+#include "group/mailbox.h"
+#include "group/port.h"
 #include "group/staging.h"
+#include "group/team.h"
 #include "net/env.h"
 
 namespace libatoll {
@@ -35,6 +40,8 @@ struct SessionOptions {
   DeviceLinks::Use nccl = DeviceLinks::Use::never;
   /// 0 shares this host's cores among its peers.
   std::size_t threads = 0;
+  /// Whether calls may run on a thread of their own. The simulator has none.
+  bool background = true;
   /// Let go when the session closes.
   std::shared_ptr<void> claim;
   /// Says whether this is a forked copy of the process that opened the session.
@@ -42,19 +49,35 @@ struct SessionOptions {
 };
 
 /// One peer's side of a run: its line to the coordinator, its engine, and what it knows of the
-/// view. The loop only queues messages. They take effect in poll(), on the thread that holds a
-/// Turn.
+/// view. The loop only queues messages. They take effect in poll(), on the thread that the
+/// Dispatcher lets drive. Unless they say otherwise, calls are for that thread.
 class Session {
  public:
   using Decision = std::variant<coordinator::Begin, coordinator::Commit, coordinator::Dismissal>;
 
-  /// The right to call a session. A thread that has it may take it again.
-  class Turn {
+  static constexpr net::Duration kInterruptPeriod = std::chrono::milliseconds(100);
+
+  /// A caller's right to make blocking calls. A thread that has it may take it again.
+  class Floor {
    public:
-    explicit Turn(Session& session);
+    explicit Floor(Session& session);
 
    private:
     std::unique_lock<std::recursive_mutex> lock_;
+  };
+
+  /// That, and the right to drive, once the collectives that were started earlier are done.
+  class Turn {
+   public:
+    /// `orderly` is Dispatcher::take's.
+    explicit Turn(Session& session, bool orderly = true);
+    ~Turn() { session_.dispatcher_.give(); }
+    Turn(const Turn&) = delete;
+    Turn& operator=(const Turn&) = delete;
+
+   private:
+    Floor floor_;
+    Session& session_;
   };
 
   /// Starts the Env, and returns once there is a view. `local` may be null.
@@ -77,14 +100,21 @@ class Session {
   DeviceLinks& devices() { return devices_; }
   std::string name_of(coordinator::PeerId id) const;
 
-  /// Copies that other threads may read during a call.
-  struct Standing {
-    std::atomic<int> rank, size, local_rank, local_size, slots;
-  };
-  const Standing& standing() const { return standing_; }
+  /// Safe on any thread, as are the next three.
+  Dispatcher& dispatcher() { return dispatcher_; }
+  Mailbox& mailbox() { return mailbox_; }
+  const std::shared_ptr<Team>& everyone() const { return everyone_; }
+  int slots() const { return slots_; }
 
-  /// Null until it is up.
-  engines::Link* link(coordinator::PeerId id);
+  /// It follows the view from now on.
+  std::shared_ptr<Team> make_team(std::uint64_t id, std::vector<coordinator::PeerId> members);
+  /// Never the same twice.
+  std::uint64_t next_number() { return ++numbers_; }
+
+  /// Null when alone.
+  engines::Engine* engine() const { return engine_.get(); }
+  /// Null until the link is up.
+  Port* port(coordinator::PeerId id);
 
   // Waiting.
 
@@ -92,26 +122,44 @@ class Session {
   void poll();
   /// `polling` is like `none`, but for something that rings no bell.
   enum class Progress { none, polling, some, done };
-  /// Calls `step` until it is done, and sleeps while it makes no progress. A long wait is logged
-  /// with what `awaited` says.
-  void drive(const std::function<Progress()>& step, const std::function<std::string()>& awaited);
+  /// Calls `step` until it is done, carries messages in between, and sleeps while neither makes
+  /// progress. A long wait is logged with what `awaited` says. `exchanging` says that the step
+  /// reads the links. Frames that it has seen but not released may have moved by its next call.
+  void drive(const std::function<Progress()>& step, const std::function<std::string()>& awaited,
+             bool exchanging = false);
+
+  /// What else ends a drive(), by an exception.
+  struct Bounds {
+    std::optional<net::Duration> deadline;
+    const std::atomic<bool>* cancelled = nullptr;
+  } bounds;
 
   // Plain collectives.
 
-  coordinator::Position position() const { return {view_.epoch, sequence_}; }
+  coordinator::Position position() const { return {view_.epoch, sequence_, dealings_}; }
+  coordinator::Dealings& dealings(coordinator::PeerId id) { return dealings_[id]; }
+  /// How many collectives this peer and that one have completed together in the view.
+  std::uint64_t sequence_with(coordinator::PeerId id) const;
+  /// Asks the coordinator for all that keeps these peers from a call.
+  void follow(std::span<const coordinator::PeerId> ids);
   /// Moves to the newest view, and says whether there was one.
   bool adopt_view();
   void await_view();
-  /// Adopts the newest view, and throws if this peer is outside it.
+  /// Throws if this peer is outside the view.
+  void require_membership() const;
+  /// The same, after it has adopted the newest.
   void require_view();
   /// Throws unless a collective can start.
-  void open_collective();
-  void complete_collective() { ++sequence_; }
+  void open_collective(const Team& team);
+  void complete_collective(const Team& team);
   void abandon_collective();
   /// The coordinator has moved the current collective to a new view.
   struct Replaced {};
   /// Throws PeerLost, Mismatch or Replaced if the current collective cannot complete.
-  void check_halts() const;
+  void check_halts(const Team& team) const;
+  /// Throws PeerLost if a peer will send no more than the `received` messages. For a caller that is
+  /// `blocked`, also throws Mismatch if that peer waits for it first.
+  void check_sender(coordinator::PeerId id, std::uint64_t received, bool blocked) const;
   /// Throws PeerLost if this peer is known to have left.
   void check_present(coordinator::PeerId id) const;
 
@@ -137,7 +185,10 @@ class Session {
   void wait(std::uint32_t seen, net::Duration limit);
   void take(coordinator::ToPeer message);
   void decide(coordinator::Ticket ticket, Decision decision);
-  bool applies(const coordinator::Halt& halt) const;
+  void check_bounds(net::Duration now, const std::function<std::string()>& awaited) const;
+  bool applies(const coordinator::Halt& halt, const Team& team) const;
+  coordinator::Dealings dealings_of(const coordinator::Halt& halt) const;
+  [[noreturn]] void raise_entered(const coordinator::Halt& halt, std::string_view doing) const;
 
   std::shared_ptr<net::Env> env_;
   SessionOptions options_;
@@ -148,15 +199,21 @@ class Session {
   DeviceLinks devices_{options_.nccl};
   std::string_view engine_name_ = "stream";
 
-  std::recursive_mutex turn_;
+  std::recursive_mutex floor_;
   std::atomic<bool> closing_ = false;
-  bool interrupting_ = false;
-  Standing standing_{};
+  Dispatcher dispatcher_{*this, options_.background};
+  Mailbox mailbox_{*this};
+  const std::shared_ptr<Team> everyone_ = std::make_shared<Team>();
+  std::vector<std::weak_ptr<Team>> teams_;
+  std::atomic<int> slots_ = 0;
+  std::uint64_t numbers_ = 0;
 
   coordinator::Welcome welcome_;
   coordinator::View view_;
   std::optional<coordinator::View> next_view_;
-  std::map<coordinator::PeerId, std::shared_ptr<engines::Link>> links_;
+  std::map<coordinator::PeerId, Port> ports_;
+  std::map<coordinator::PeerId, coordinator::Dealings> dealings_;
+  std::set<coordinator::PeerId> followed_;
   std::uint64_t sequence_ = 0;
   bool abandoned_ = false;
   bool was_in_view_ = false;

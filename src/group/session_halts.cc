@@ -28,30 +28,71 @@ namespace {
 
 }  // namespace
 
-bool Session::applies(const Halt& halt) const {
-  if (halt.cause == Cause::entered && withdrawal_ != 0) return false;
-  if (halt.from.view == view_.epoch) return halt.from.sequence <= sequence_;
-  return halt.cause == Cause::died &&
-         std::ranges::find(view_.members, halt.peer, &Member::id) != view_.members.end();
+Dealings Session::dealings_of(const Halt& halt) const {
+  const auto found = halt.from.with.find(welcome_.id);
+  return found != halt.from.with.end() ? found->second : Dealings{};
 }
 
-void Session::check_halts() const {
+std::uint64_t Session::sequence_with(PeerId id) const {
+  const auto found = dealings_.find(id);
+  return sequence_ + (found != dealings_.end() ? found->second.collectives : 0);
+}
+
+void Session::follow(std::span<const PeerId> ids) {
+  Follow news;
+  for (const PeerId id : ids) {
+    if (id != welcome_.id && followed_.insert(id).second) news.peers.push_back(id);
+  }
+  if (!news.peers.empty()) line_->send(std::move(news));
+}
+
+// A subgroup learns of a new view from its members' frames, since only they know how far it is.
+bool Session::applies(const Halt& halt, const Team& team) const {
+  if (halt.cause == Cause::entered && withdrawal_ != 0) return false;
+  const bool current = halt.from.view == view_.epoch;
+  if (current && team.whole()) return halt.from.sequence <= sequence_;
+  if (std::ranges::count(team.members(), halt.peer) == 0) return false;
+  return halt.cause == Cause::died ||
+         (current &&
+          halt.from.sequence + dealings_of(halt).collectives <= sequence_with(halt.peer));
+}
+
+// A peer that heals after a loss is not at fault, and the caller should do as it does.
+void Session::raise_entered(const Halt& halt, std::string_view doing) const {
+  std::vector<const Halt*> losses;
+  for (const Halt& other : halts_) {
+    if (other.cause == Cause::died) losses.push_back(&other);
+  }
+  if (!losses.empty()) throw_lost(losses);
+  throw Mismatch(log::printable(fmt::format("{} {}: {} waits for it in {}", welcome_.name,
+                                            fmt::format(fmt::runtime(doing), halt.name), halt.name,
+                                            halt.detail)));
+}
+
+void Session::check_halts(const Team& team) const {
   std::vector<const Halt*> found;
   for (const Halt& halt : halts_) {
-    if (applies(halt)) found.push_back(&halt);
+    if (applies(halt, team)) found.push_back(&halt);
   }
   if (found.empty()) return;
 
   const Halt& best = **std::ranges::min_element(found, {}, &Halt::cause);
   if (best.cause == Cause::replaced) throw Replaced{};
-  if (best.cause == Cause::entered) {
-    throw Mismatch(log::printable(
-        fmt::format("{} is in a collective that {} has not called: {} waits for it in {}",
-                    welcome_.name, best.name, best.name, best.detail)));
-  }
+  if (best.cause == Cause::entered)
+    raise_entered(best, "is in a collective that {} has not called");
   const Cause worst = std::max(best.cause, Cause::left);
   std::erase_if(found, [worst](const Halt* halt) { return halt->cause > worst; });
   throw_lost(found);
+}
+
+void Session::check_sender(PeerId id, std::uint64_t received, bool blocked) const {
+  for (const Halt& halt : halts_) {
+    if (halt.peer != id || dealings_of(halt).messages > received) continue;
+    if (halt.cause <= Cause::left) throw_lost({&halt});
+    if (halt.cause == Cause::entered && blocked && withdrawal_ == 0) {
+      raise_entered(halt, "waits for a message that {} has not sent");
+    }
+  }
 }
 
 void Session::check_present(PeerId id) const {
@@ -63,6 +104,10 @@ void Session::check_present(PeerId id) const {
 void Session::require_view() {
   poll();
   adopt_view();
+  require_membership();
+}
+
+void Session::require_membership() const {
   if (view_.epoch == 0) {
     throw Error(was_in_view_
                     ? "this peer is out of the view since its atomic block failed; call "
@@ -72,10 +117,16 @@ void Session::require_view() {
   }
 }
 
-void Session::open_collective() {
+void Session::open_collective(const Team& team) {
   require_view();
-  check_halts();
+  if (!team.whole()) follow(team.members());
+  check_halts(team);
   if (abandoned_) throw Error("an earlier collective did not finish; call heal() on every peer");
+}
+
+void Session::complete_collective(const Team& team) {
+  if (team.whole()) return void(++sequence_);
+  for (const PeerId id : team.members()) ++dealings_[id].collectives;
 }
 
 void Session::abandon_collective() {

@@ -15,9 +15,10 @@ constexpr std::size_t kBatchesAhead = 4;
 
 std::size_t batches_in(std::size_t bytes) { return (bytes + kBatch - 1) / kBatch; }
 
-template <class Byte>
-std::span<Byte> batch_of(std::span<Byte> all, std::size_t index) {
-  return all.subspan(index * kBatch, std::min(kBatch, all.size() - index * kBatch));
+std::size_t total_bytes(std::span<const TensorView> arrays) {
+  std::size_t bytes = 0;
+  for (const TensorView& array : arrays) bytes += array.bytes();
+  return bytes;
 }
 
 }  // namespace
@@ -30,47 +31,49 @@ Staging::~Staging() {
   }
 }
 
-// Growing by half keeps a run of rising sizes from pinning memory again each time.
-std::byte* Staging::Pinned::fit(const Place& place, std::size_t bytes) {
-  if (bytes > size) {
-    const std::size_t larger = std::max(bytes, size + size / 2);
-    *this = {};
-    *this = {kernels::allocate_pinned(place, larger), larger};
+std::vector<TensorView> Staging::Mirror::open(std::span<const TensorView> views,
+                                              std::byte* copies) {
+  *this = {.host = copies};
+  std::vector<TensorView> on_host;
+  for (const TensorView& view : views) {
+    on_host.emplace_back(host + offsets.back(), view.dtype, view.shape);
+    arrays.push_back(static_cast<std::byte*>(view.data));
+    offsets.push_back(offsets.back() + view.bytes());
   }
-  return memory.get();
+  return on_host;
 }
 
-TensorView Staging::input(const TensorView& tensor) {
+template <class Copy>
+void Staging::Mirror::for_each_part(std::size_t batch, Copy copy) const {
+  const std::size_t end = std::min((batch + 1) * kBatch, offsets.back());
+  for (std::size_t offset = batch * kBatch; offset < end;) {
+    const std::size_t index = std::ranges::upper_bound(offsets, offset) - offsets.begin() - 1;
+    const std::size_t next = std::min(end, offsets[index + 1]);
+    copy(arrays[index] + (offset - offsets[index]), host + offset, next - offset);
+    offset = next;
+  }
+}
+
+std::vector<TensorView> Staging::input(const Place& place, std::span<const TensorView> arrays) {
   if (last_) std::exchange(last_, nullptr)->wait();
-  place_ = tensor.place;
-  source_ = {static_cast<const std::byte*>(tensor.data), tensor.bytes()};
+  place_ = place;
   downloads_.clear();
-  destination_ = {};
-  return {input_.fit(place_, source_.size()), tensor.dtype, tensor.shape};
+  return source_.open(arrays, input_.fit(place_, total_bytes(arrays)));
 }
 
-std::byte* Staging::output(void* to, std::size_t bytes) {
-  return open_output(output_.fit(place_, bytes), to, bytes);
-}
-
-std::byte* Staging::output_in_place(void* to) {
-  return open_output(input_.memory.get(), to, source_.size());
-}
-
-std::byte* Staging::open_output(std::byte* host, void* to, std::size_t bytes) {
-  destination_ = {static_cast<std::byte*>(to), bytes};
+std::vector<TensorView> Staging::output(std::span<const TensorView> arrays, bool over_input) {
+  const std::size_t bytes = total_bytes(arrays);
   written_.assign(batches_in(bytes), 0);
-  return result_ = host;
+  return destination_.open(arrays, over_input ? source_.host : output_.fit(place_, bytes));
 }
 
 void Staging::need(std::span<const std::byte> input) {
   if (input.empty()) return;
-  std::byte* const host = input_.memory.get();
-  const std::size_t end = batches_in(input.data() - host + input.size());
-  while (downloads_.size() < std::min(end + kBatchesAhead, batches_in(source_.size()))) {
-    const auto batch = batch_of(source_, downloads_.size());
-    last_ =
-        kernels::copy_async(place_, host + downloads_.size() * kBatch, batch.data(), batch.size());
+  const std::size_t end = batches_in(input.data() - source_.host + input.size());
+  while (downloads_.size() < std::min(end + kBatchesAhead, batches_in(source_.offsets.back()))) {
+    source_.for_each_part(downloads_.size(), [&](std::byte* array, std::byte* host, auto bytes) {
+      last_ = kernels::copy_async(place_, host, array, bytes);
+    });
     downloads_.push_back(last_);
   }
   // The stream's order makes all earlier batches done too.
@@ -78,14 +81,16 @@ void Staging::need(std::span<const std::byte> input) {
 }
 
 void Staging::wrote(std::span<const std::byte> output) {
-  if (destination_.empty()) return;
-  for (std::size_t offset = output.data() - result_, end = offset + output.size(); offset < end;) {
-    const std::size_t index = offset / kBatch;
-    const std::size_t next = std::min(end, (index + 1) * kBatch);
-    const auto batch = batch_of(destination_, index);
-    written_[index] += next - std::exchange(offset, next);
-    if (written_[index] < batch.size()) continue;
-    last_ = kernels::copy_async(place_, batch.data(), result_ + index * kBatch, batch.size());
+  const std::size_t total = destination_.offsets.back();
+  for (std::size_t offset = output.data() - destination_.host, end = offset + output.size();
+       offset < end;) {
+    const std::size_t batch = offset / kBatch;
+    const std::size_t next = std::min(end, (batch + 1) * kBatch);
+    written_[batch] += next - std::exchange(offset, next);
+    if (written_[batch] < std::min(kBatch, total - batch * kBatch)) continue;
+    destination_.for_each_part(batch, [&](std::byte* array, std::byte* host, auto bytes) {
+      last_ = kernels::copy_async(place_, array, host, bytes);
+    });
   }
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <span>
 #include <vector>
 
 #include "atoll/tensor.h"
@@ -9,40 +10,42 @@
 
 namespace libatoll {
 
-/// Takes a GPU tensor through an engine that moves host memory. The input comes down in batches,
+/// Takes GPU tensors through an engine that moves host memory. The input comes down in batches,
 /// just ahead of its use, and each batch of the output goes up as soon as it is whole, all on the
-/// tensor's stream. The pinned memory is kept between calls, since pinning is slow.
+/// place's stream. The pinned memory is kept between calls, since pinning is slow.
 class Staging final : public Pace {
  public:
   ~Staging() override;
 
-  /// Starts a call. Gives the host's copy of the tensor, which need() fills.
-  TensorView input(const TensorView& tensor);
-  /// Gives host memory for a result that wrote() sends to `to`, in the input's place.
-  std::byte* output(void* to, std::size_t bytes);
-  /// The same, over the input.
-  std::byte* output_in_place(void* to);
+  /// Starts a call on arrays in the place or on the host. Gives their copies, which need() fills.
+  std::vector<TensorView> input(const Place& place, std::span<const TensorView> arrays);
+  /// Gives host memory for results that wrote() sends to `arrays`. It is the input's, if each value
+  /// of that is read before the same of the result is written.
+  std::vector<TensorView> output(std::span<const TensorView> arrays, bool over_input);
 
   void need(std::span<const std::byte> input) override;
   void wrote(std::span<const std::byte> output) override;
 
  private:
-  struct Pinned {
-    std::byte* fit(const Place& place, std::size_t bytes);
-    kernels::Buffer memory;
-    std::size_t size = 0;
+  /// Arrays, and their copies end to end in pinned memory.
+  struct Mirror {
+    std::vector<TensorView> open(std::span<const TensorView> views, std::byte* copies);
+    /// Calls `copy(array, host, bytes)` for each array's part of a batch.
+    template <class Copy>
+    void for_each_part(std::size_t batch, Copy copy) const;
+
+    std::byte* host = nullptr;
+    std::vector<std::byte*> arrays;
+    std::vector<std::size_t> offsets{0};  // With the total last.
   };
 
-  std::byte* open_output(std::byte* host, void* to, std::size_t bytes);
-
-  Pinned input_;
-  Pinned output_;
+  kernels::Reusable input_{kernels::allocate_pinned};
+  kernels::Reusable output_{kernels::allocate_pinned};
   Place place_;
-  std::span<const std::byte> source_;
+  Mirror source_;
+  Mirror destination_;
   std::vector<std::shared_ptr<kernels::Event>> downloads_;  // So far; null once known to be done.
-  std::byte* result_ = nullptr;
-  std::span<std::byte> destination_;
-  std::vector<std::size_t> written_;  // By batch.
+  std::vector<std::size_t> written_;                        // By batch.
   std::shared_ptr<kernels::Event> last_;
 };
 

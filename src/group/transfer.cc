@@ -3,85 +3,111 @@
 #include <algorithm>
 
 #include "base/bytes.h"
-#include "kernels/reduce.h"
 
 namespace libatoll {
 namespace {
 
-constexpr std::size_t kCacheBytes = 16 << 20;
+// Finds a parcel's pieces by their offsets.
+class Pieces {
+ public:
+  explicit Pieces(const Parcel& parcel)
+      : all_(std::make_shared<std::vector<Parcel::Piece>>(parcel.cut())) {}
+
+  const Parcel::Piece& at(std::size_t offset) const {
+    return *std::ranges::lower_bound(*all_, offset, {}, &Parcel::Piece::offset);
+  }
+  std::size_t operator()(std::size_t offset) const { return at(offset).bytes; }
+
+ private:
+  std::shared_ptr<const std::vector<Parcel::Piece>> all_;
+};
 
 }  // namespace
 
-void copy_part(std::byte* to, std::span<const std::byte> from, std::size_t total) {
-  if (total > kCacheBytes) return kernels::copy_past_cache(to, from.data(), from.size());
-  copy_bytes(to, from);
-}
-
-Outgoing Outgoing::of(std::size_t to, std::span<const std::byte> bytes, Pace& pace) {
-  return {to, bytes.size(), [bytes, &pace](std::size_t offset, std::span<std::byte> room) {
-            const auto chunk = bytes.subspan(offset, room.size());
-            pace.need(chunk);
-            return chunk;
+Outgoing Outgoing::of(std::size_t to, std::span<const std::byte> bytes) {
+  return {to, bytes.size(), [bytes](std::size_t offset, std::span<std::byte> room) {
+            return bytes.subspan(offset, room.size());
           }};
 }
 
-Incoming Incoming::of(std::size_t from, std::span<std::byte> bytes, Pace& pace) {
-  return {from, bytes.size(), [bytes, &pace](std::size_t offset, std::span<const std::byte> chunk) {
-            copy_part(bytes.data() + offset, chunk, bytes.size());
-            pace.wrote(bytes.subspan(offset, chunk.size()));
+Outgoing Outgoing::of(std::size_t to, Parcel& parcel) {
+  const Pieces pieces(parcel);
+  const auto read = [&parcel, pieces](std::size_t offset, std::span<std::byte> room) {
+    return std::span{parcel.read(pieces.at(offset), room.data()), room.size()};
+  };
+  return {to, parcel.bytes(), read, pieces};
+}
+
+Incoming Incoming::of(std::size_t from, std::span<std::byte> bytes) {
+  return {from, bytes.size(), [bytes](std::size_t offset, std::span<const std::byte> chunk) {
+            copy_bytes(bytes.data() + offset, chunk);
           }};
+}
+
+Incoming Incoming::of(std::size_t from, Parcel& parcel, bool cold) {
+  const Pieces pieces(parcel);
+  const auto write = [&parcel, pieces, cold](std::size_t offset, std::span<const std::byte> chunk) {
+    parcel.write(pieces.at(offset), chunk.data(), cold);
+  };
+  return {from, parcel.bytes(), write, pieces};
+}
+
+template <class Run>
+std::size_t Transfer::Moving<Run>::next() const {
+  return this->size ? this->size(offset) : std::min(net::kChunkBytes, this->bytes - offset);
+}
+
+bool Transfer::send() {
+  bool moved = false;
+  for (Moving<Outgoing>& run : outgoing_) {
+    if (run.done()) continue;
+    const std::size_t bytes = run.next();
+    std::byte* room = wire_.reserve(run.to, bytes);
+    if (room == nullptr) continue;
+    wire_.send(run.to, run.offset, run.chunk(run.offset, {room, bytes}));
+    run.offset += bytes;
+    moved = true;
+  }
+  return moved;
+}
+
+bool Transfer::receive() {
+  bool moved = false;
+  for (Moving<Incoming>& run : incoming_) {
+    const auto frame = run.done() ? std::nullopt : wire_.peek(run.from);
+    if (!frame) continue;
+    const std::size_t bytes = run.next();
+    if (frame->bytes.empty()) zeros_.resize(bytes);
+    const auto chunk = frame->bytes.empty() ? zeros_ : frame->bytes;
+    wire_.require(frame->part == run.offset && chunk.size() == bytes, run.from);
+    run.take(run.offset, chunk);
+    wire_.release(run.from);
+    run.offset += bytes;
+    moved = true;
+  }
+  return moved;
+}
+
+bool Transfer::done() const {
+  return std::ranges::all_of(outgoing_, &Moving<Outgoing>::done) &&
+         std::ranges::all_of(incoming_, &Moving<Incoming>::done);
+}
+
+void transfer(Wire& wire, std::span<const Outgoing> outgoing, std::span<const Incoming> incoming) {
+  Transfer all(wire);
+  for (const Outgoing& run : outgoing) all.add(run);
+  for (const Incoming& run : incoming) all.add(run);
+  all.run(wire);
 }
 
 void hand_out(Wire& wire, std::size_t source, std::span<const std::size_t> receivers,
               std::span<std::byte> bytes) {
-  std::vector<Outgoing> outgoing;
-  std::vector<Incoming> incoming;
+  Transfer all(wire);
   for (const std::size_t rank : receivers) {
-    if (wire.rank() == source) outgoing.push_back(Outgoing::of(rank, bytes));
-    if (wire.rank() == rank) incoming.push_back(Incoming::of(source, bytes));
+    if (wire.rank() == source) all.add(Outgoing::of(rank, bytes));
+    if (wire.rank() == rank) all.add(Incoming::of(source, bytes));
   }
-  transfer(wire, outgoing, incoming);
-}
-
-void transfer(Wire& wire, std::span<const Outgoing> outgoing, std::span<const Incoming> incoming) {
-  std::vector<std::size_t> sent(outgoing.size());
-  std::vector<std::size_t> received(incoming.size());
-  std::vector<std::byte> zeros;
-
-  const auto send_chunk = [&](const Outgoing& out, std::size_t& offset) {
-    const std::size_t bytes = std::min(net::kChunkBytes, out.bytes - offset);
-    std::byte* room = wire.reserve(out.to, bytes);
-    if (room == nullptr) return false;
-    wire.send(out.to, offset, out.chunk(offset, {room, bytes}));
-    offset += bytes;
-    return true;
-  };
-  const auto receive_chunk = [&](const Incoming& in, std::size_t& offset) {
-    const auto frame = wire.peek(in.from);
-    if (!frame) return false;
-    const std::size_t bytes = std::min(net::kChunkBytes, in.bytes - offset);
-    if (frame->bytes.empty()) zeros.resize(bytes);
-    const auto chunk = frame->bytes.empty() ? zeros : frame->bytes;
-    wire.require(frame->part == offset && chunk.size() == bytes, in.from);
-    in.take(offset, chunk);
-    wire.release(in.from);
-    offset += bytes;
-    return true;
-  };
-
-  wire.drive([&] {
-    bool moved = false;
-    bool done = true;
-    for (std::size_t i = 0; i < outgoing.size(); ++i) {
-      moved |= sent[i] < outgoing[i].bytes && send_chunk(outgoing[i], sent[i]);
-      done &= sent[i] == outgoing[i].bytes;
-    }
-    for (std::size_t i = 0; i < incoming.size(); ++i) {
-      moved |= received[i] < incoming[i].bytes && receive_chunk(incoming[i], received[i]);
-      done &= received[i] == incoming[i].bytes;
-    }
-    return done ? Wire::Progress::done : moved ? Wire::Progress::some : Wire::Progress::none;
-  });
+  all.run(wire);
 }
 
 }  // namespace libatoll

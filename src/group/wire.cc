@@ -8,18 +8,28 @@
 
 namespace libatoll {
 
-Wire::Wire(Session& session)
+namespace {
+
+// A plain collective has at most this many stages.
+constexpr std::uint64_t kStages = 256;
+
+}  // namespace
+
+Wire::Wire(Session& session, Team& team)
     : session_(session),
-      tag_{.kind = net::Kind::collective,
-           .epoch = session.position().view,
-           .sequence = session.position().sequence},
-      rank_(session.standing().rank) {
-  ends_.reserve(session.view().members.size());
-  for (const coordinator::Member& member : session.view().members) ends_.push_back({member.id});
+      team_(&team),
+      tag_{.kind = net::Kind::collective, .epoch = session.view().epoch},
+      rank_(team.rank) {
+  ends_.reserve(team.members().size());
+  for (const coordinator::PeerId id : team.members()) {
+    ends_.push_back({id, session.sequence_with(id) * kStages});
+  }
 }
 
 Wire::Wire(Session& session, const coordinator::Begin& begin)
-    : session_(session), tag_{.kind = net::Kind::round, .epoch = begin.epoch} {
+    : session_(session),
+      terrain_(session.view(), begin.participants),
+      tag_{.kind = net::Kind::round, .epoch = begin.epoch} {
   for (const coordinator::PeerId id : begin.participants) ends_.push_back({id});
   rank_ = rank_of(session.self().id);
 }
@@ -37,47 +47,60 @@ std::vector<coordinator::PeerId> Wire::participants() const {
 }
 
 bool Wire::connect(End& end) {
-  if (end.link == nullptr) end.link = session_.link(end.id);
-  end.awaited |= end.link == nullptr;
-  return end.link != nullptr;
+  if (end.port == nullptr) end.port = session_.port(end.id);
+  end.awaited |= end.port == nullptr;
+  return end.port != nullptr;
+}
+
+engines::LinkFigures Wire::measure() {
+  engines::LinkFigures worst;
+  for (std::size_t rank = 0; rank < size(); ++rank) {
+    if (rank != rank_ && connect(ends_[rank]))
+      worst = worse(worst, ends_[rank].port->link().figures());
+  }
+  return worst;
 }
 
 std::byte* Wire::reserve(std::size_t to, std::size_t bytes) {
   End& end = ends_[to];
   if (!connect(end)) return nullptr;
-  std::byte* room = end.link->reserve(bytes);
+  std::byte* room = end.port->link().reserve(bytes);
   if (room == nullptr) {
     end.awaited = true;
-    end.dead |= end.link->closed();
+    end.dead |= end.port->link().closed();
   }
   return room;
 }
 
 void Wire::send(std::size_t to, std::uint64_t part, std::span<const std::byte> payload) {
   tag_.bytes = static_cast<std::uint32_t>(payload.size());
+  tag_.sequence = ends_[to].sequence + stage_;
   tag_.part = part;
-  ends_[to].link->send(tag_, payload.data());
+  ends_[to].port->link().send(tag_, payload.data());
   bytes_sent_ += sizeof(tag_) + payload.size();
 }
 
 // Views and attempts draw their epochs from one counter. No round that needs this peer can have
 // begun while it is in a plain collective, so there a round's frame is always an old one.
-bool Wire::is_stale(const net::Header& header) const {
+bool Wire::is_stale(const net::Header& header, const End& end) const {
   if (tag_.kind == net::Kind::collective && header.kind != tag_.kind) return true;
-  return std::pair{header.epoch, header.sequence} < std::pair{tag_.epoch, tag_.sequence};
+  return std::pair{header.epoch, header.sequence} < std::pair{tag_.epoch, end.sequence + stage_};
 }
 
 std::optional<Wire::Received> Wire::peek(std::size_t from) {
   End& end = ends_[from];
   if (!connect(end)) return std::nullopt;
-  const bool closed = end.link->closed();  // Read first: its last frames come before it.
+  const bool closed = end.port->link().closed();  // Read first: its last frames come before it.
   const std::byte* payload = nullptr;
   const net::Header* header = nullptr;
-  while ((header = end.link->peek(&payload)) != nullptr && is_stale(*header)) end.link->release();
+  while ((header = end.port->peek(&payload)) != nullptr && is_stale(*header, end))
+    end.port->release();
 
-  if (header != nullptr && header->epoch == tag_.epoch && header->sequence == tag_.sequence) {
+  if (header != nullptr && header->epoch == tag_.epoch &&
+      header->sequence == end.sequence + stage_) {
     return Received{header->part, {payload, header->bytes}};
   }
+  if (header != nullptr && header->epoch > tag_.epoch && team() != 0) throw Session::Replaced{};
   end.awaited = true;
   end.dead |= closed;
   return std::nullopt;
@@ -89,7 +112,7 @@ void Wire::require(bool as_expected, std::size_t from) const {
 
 // Only the coordinator declares a peer lost, so that all peers name the same one.
 void Wire::check() const {
-  session_.check_halts();
+  session_.check_halts(*team_);
   for (const End& end : ends_) {
     if (end.dead) session_.check_present(end.id);
   }
@@ -110,8 +133,9 @@ void Wire::drive(const std::function<Progress()>& step) {
         for (const End& end : ends_) {
           if (end.awaited) names.push_back(session_.name_of(end.id));
         }
-        return names.empty() ? "the GPU" : fmt::format("{}", fmt::join(names, ", "));
-      });
+        return names.empty() ? "the engine" : fmt::format("{}", fmt::join(names, ", "));
+      },
+      true);
 }
 
 }  // namespace libatoll

@@ -22,8 +22,8 @@ class Wire {
     std::span<const std::byte> bytes;
   };
 
-  /// For the next plain collective of the view.
-  explicit Wire(Session& session);
+  /// For the team's next plain collective.
+  Wire(Session& session, Team& team);
   /// For an attempt at a round.
   Wire(Session& session, const coordinator::Begin& begin);
 
@@ -31,6 +31,12 @@ class Wire {
   std::size_t rank() const { return rank_; }
   std::size_t rank_of(coordinator::PeerId id) const;
   std::string name(std::size_t rank) const { return session_.name_of(ends_[rank].id); }
+  Session& session() const { return session_; }
+  /// 0 for the whole view, and in a round.
+  std::uint64_t team() const { return team_ != nullptr ? team_->id() : 0; }
+  Terrain& terrain() { return team_ != nullptr ? team_->terrain : terrain_; }
+  /// The worst among this peer's own links.
+  engines::LinkFigures measure();
   ThreadPool& pool() const { return session_.pool(); }
   net::Duration now() const { return session_.env().now(); }
   std::vector<coordinator::PeerId> participants() const;
@@ -42,9 +48,11 @@ class Wire {
   std::byte* reserve(std::size_t to, std::size_t bytes);
   /// The payload is in that room, or is copied there.
   void send(std::size_t to, std::uint64_t part, std::span<const std::byte> payload);
-  /// The next frame, which stays valid until release().
+  /// The next frame. It stays the next until release(), but its bytes may move between steps.
   std::optional<Received> peek(std::size_t from);
-  void release(std::size_t from) { ends_[from].link->release(); }
+  void release(std::size_t from) { ends_[from].port->release(); }
+  /// Starts the next stage of the operation. What is left of the last is dropped.
+  void advance() { ++stage_; }
 
   /// Throws Error, naming the peer, unless what it sent is as expected.
   void require(bool as_expected, std::size_t from) const;
@@ -55,17 +63,21 @@ class Wire {
  private:
   struct End {
     coordinator::PeerId id;
-    engines::Link* link = nullptr;
+    std::uint64_t sequence = 0;
+    Port* port = nullptr;
     bool awaited = false;  // The last step wanted something of it that it could not give.
     bool dead = false;     // And it never will.
   };
 
   bool connect(End& end);
-  bool is_stale(const net::Header& header) const;
+  bool is_stale(const net::Header& header, const End& end) const;
   void check() const;
 
   Session& session_;
+  Team* team_ = nullptr;  // Null in a round.
+  Terrain terrain_;
   net::Header tag_;
+  std::uint64_t stage_ = 0;
   std::vector<End> ends_;
   std::size_t rank_ = 0;
   std::size_t bytes_sent_ = 0;

@@ -1,8 +1,10 @@
 #include "kernels/device.h"
 
 #include <algorithm>
+#include <array>
 #include <new>
 
+#include "kernels/convert.h"
 #include "kernels/fold.h"
 #include "kernels/gpu/module.h"
 #include "kernels/reduce.h"
@@ -60,6 +62,36 @@ void reduce(const Place& place, DType dtype, Op op, std::span<const std::byte* c
   if (place.on_host()) return reduce(dtype, op, inputs, out, count, pool);
   check_reduction(dtype, op, inputs.size());
   gpu::load_module().reduce(place, dtype, op, inputs, out, count);
+}
+
+// Growing by half keeps a run of rising sizes from allocating again each time.
+std::byte* Reusable::fit(const Place& place, std::size_t bytes) {
+  if (bytes <= size_ && place.gpu == gpu_) return get();
+  const std::size_t larger = std::max({bytes, size_ + size_ / 2, std::size_t{1}});
+  memory_.reset();
+  size_ = 0;
+  memory_ = allocate_(place, larger);
+  size_ = larger;
+  gpu_ = place.gpu;
+  return get();
+}
+
+// The device folds equal slices into their least and greatest values, and the host does the rest.
+double peak(const TensorView& values, Reusable& pinned, ThreadPool& pool) {
+  const auto* data = static_cast<const std::byte*>(values.data);
+  const std::size_t count = values.count();
+  if (values.place.on_host()) return peak(values.dtype, data, count);
+
+  std::array<const std::byte*, 64> slices{};
+  const std::size_t size = size_of(values.dtype);
+  const std::size_t slice = count / slices.size() / 8 * 8;
+  const std::size_t rest = count - slice * slices.size();
+  for (std::size_t i = 0; i < slices.size(); ++i) slices[i] = data + i * slice * size;
+  std::byte* const folded = pinned.fit(values.place, (2 * slice + rest) * size);
+  reduce(values.place, values.dtype, Op::min, slices, folded, slice, pool);
+  reduce(values.place, values.dtype, Op::max, slices, folded + slice * size, slice, pool);
+  copy(values.place, folded + 2 * slice * size, data + (count - rest) * size, rest * size);
+  return peak(values.dtype, folded, 2 * slice + rest);
 }
 
 }  // namespace libatoll::kernels

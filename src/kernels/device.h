@@ -52,4 +52,24 @@ std::unique_ptr<Event> copy_async(const Place& place, std::byte* to, const std::
 void reduce(const Place& place, DType dtype, Op op, std::span<const std::byte* const> inputs,
             std::byte* out, std::size_t count, ThreadPool& pool);
 
+/// Memory that is kept between calls, and grows when it must.
+class Reusable {
+ public:
+  using Allocate = Buffer (*)(const Place&, std::size_t);
+  explicit Reusable(Allocate allocate) : allocate_(allocate) {}
+
+  /// What it held is lost if it grows, or moves to another device.
+  std::byte* fit(const Place& place, std::size_t bytes);
+  std::byte* get() const { return memory_.get(); }
+
+ private:
+  Allocate allocate_;
+  Buffer memory_;
+  std::size_t size_ = 0;
+  int gpu_ = -1;
+};
+
+/// The peak() of convert.h for a floating array anywhere. It waits for the stream.
+double peak(const TensorView& values, Reusable& pinned, ThreadPool& pool);
+
 }  // namespace libatoll::kernels

@@ -6,7 +6,7 @@
 #include "atoll/error.h"
 #include "base/bytes.h"
 #include "base/hash.h"
-#include "group/direct_reduce.h"
+#include "group/array_reduction.h"
 #include "group/transfer.h"
 #include "kernels/device.h"
 #include "kernels/numbers.h"
@@ -118,8 +118,11 @@ void Buffers::average(Wire& wire, std::span<const std::uint32_t> indices,
   }
   std::vector<bool> contributes;
   for (const double share : weights) contributes.push_back(share > 0);
-  auto* bytes = reinterpret_cast<std::byte*>(values.data());
-  reduce_directly(wire, DType::float64, Op::sum, bytes, bytes, values.size(), contributes);
+  const TensorView all(std::span{values});
+  Parcel parcel({&all, 1}, Compression::none);
+  ArrayReduction sum(wire, {&parcel, 1}, {.parts = wire.size()});
+  sum.set_output(parcel, false);
+  reduce_directly(wire, sum, contributes);
 
   const double* next = values.data();
   for (const std::uint32_t index : indices) {

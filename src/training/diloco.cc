@@ -67,7 +67,7 @@ bool DiLoCo::parameters_moved() {
 
 Group& DiLoCo::group() { return trainer_->group_; }
 int DiLoCo::slot() const { return trainer_->group_.slot(); }
-int DiLoCo::slots() const { return trainer_->session_.standing().slots; }
+int DiLoCo::slots() const { return trainer_->session_.slots(); }
 
 std::string DiLoCo::id() const {
   const std::string& first = trainer_->session_.self().run_id;

@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "base/log.h"
+#include "base/scope.h"
 
 namespace libatoll {
 namespace {
@@ -42,6 +43,7 @@ DiLoCo::Trainer::Trainer(DiLoCo& run, Group group, Model model, DiLoCoOptions op
       session_(group_.session()),
       options_(checked(std::move(options))),
       warmup_(options_.outer_warmup.value_or((kWarmupSteps - 1) / options_.sync_every + 1)) {
+  group_.require_whole("train");
   const Session::Turn turn(session_);
   model_.emplace(std::move(model), options_, session_);
 }
@@ -192,10 +194,11 @@ DiLoCo::Trainer::Result DiLoCo::Trainer::agree(Report report) {
 }
 
 void DiLoCo::Trainer::round(bool leaving) {
-  const Session::Turn turn(session_);
+  const Session::Floor floor(session_);
   const net::Duration start = session_.env().now();
   Result result;
   try {
+    const Session::Turn turn(session_);
     result = agree(report(leaving));
     conclude(result, net::seconds(session_.env().now() - start));
   } catch (...) {
@@ -204,9 +207,7 @@ void DiLoCo::Trainer::round(bool leaving) {
   }
 
   if (!result.commit.counted || !options_.on_round) return;
-  in_callback_ = true;
-  const std::unique_ptr<bool, void (*)(bool*)> reset(&in_callback_,
-                                                     [](bool* flag) { *flag = false; });
+  const ScopedValue calling(in_callback_, true);
   options_.on_round(run_);
 }
 

@@ -28,7 +28,9 @@ class Updates final : public Reduction {
   void combine(std::size_t chunk, std::span<const std::byte* const> updates) override {
     replica_.combine(chunk, updates, weights_);
   }
-  const std::byte* result(std::size_t chunk) const override { return replica_.result(chunk); }
+  const std::byte* result(std::size_t chunk, std::byte* /*room*/) const override {
+    return replica_.result(chunk);
+  }
   void receive(std::size_t chunk, std::span<const std::byte> result) override {
     replica_.receive(chunk, result.data());
   }

@@ -1,81 +1,11 @@
 import numpy as np
 import pytest
 import torch
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
 
-import atoll
-
-NUMPY_DTYPES = ["float16", "float32", "float64", "int8", "uint8", "int16", "int32", "int64", "bool"]
-REFERENCE = {"sum": np.sum, "mean": np.mean, "min": np.min, "max": np.max, "prod": np.prod}
+from oracle import NUMPY_DTYPES
 
 
-def values(rank, shape, dtype):
-    """Small whole numbers, so that every order of summing gives the same result."""
-    return np.random.default_rng(rank).integers(0, 3, shape).astype(dtype)
-
-
-def check_all(group, shape, dtype, op, root):
-    everyone = np.stack([values(rank, shape, dtype) for rank in range(group.size)])
-    x = np.array(everyone[group.rank])
-    if op != "mean" or x.dtype.kind == "f":
-        expected = REFERENCE[op](everyone.astype("f8"), axis=0).astype(
-            "f8" if op == "mean" else "i8"
-        )
-        np.testing.assert_array_equal(
-            group.allreduce(x, op=op), expected.astype(dtype), strict=True
-        )
-    np.testing.assert_array_equal(group.broadcast(x, root=root), everyone[root], strict=True)
-    joined = np.concatenate(everyone) if shape else everyone
-    np.testing.assert_array_equal(group.allgather(x), joined, strict=True)
-    np.testing.assert_array_equal(x, everyone[group.rank])
-
-
-@pytest.mark.parametrize("size", [1, 2, 3, 5, 7])
-def test_every_collective_works_at_every_size(peers, transport, size):
-    def peer(group):
-        for count in (0, 1, size - 1, 1000, 32_769, 700_001):
-            check_all(group, (count,), "float32", "sum", count % size)
-        for dtype in NUMPY_DTYPES:
-            for op in REFERENCE:
-                check_all(group, (3, 5), dtype, op, size - 1)
-            check_all(group, (150_001,), dtype, "max", 0)
-        group.barrier()
-        return group.rank, group.size, group.local_rank, group.local_size, group.engine
-
-    assert peers(size, peer, **transport) == [(k, size, k, size, "stream") for k in range(size)]
-
-
-@settings(
-    max_examples=5,
-    derandomize=True,
-    deadline=None,
-    database=None,
-    suppress_health_check=list(HealthCheck),
-)
-@given(
-    size=st.integers(2, 4),
-    calls=st.lists(
-        st.tuples(
-            st.lists(st.integers(0, 60), max_size=3).map(tuple),
-            st.sampled_from(NUMPY_DTYPES),
-            st.sampled_from(list(REFERENCE)),
-            st.integers(0, 1),
-        ),
-        min_size=25,
-        max_size=25,
-    ),
-)
-def test_random_calls_agree_with_numpy(peers, size, calls):
-    def peer(group):
-        for call in calls:
-            check_all(group, *call)
-        return len(calls)
-
-    assert peers(size, peer) == [25] * size
-
-
-def test_inexact_sums_have_the_same_bits_everywhere(peers):
+def test_sums_on_one_host_run_in_rank_order_at_any_size(peers):
     def peer(group):
         x = np.random.default_rng(group.rank).normal(size=300_000).astype("f4")
         return x, group.allreduce(x), group.allreduce(x[:100])
@@ -111,41 +41,6 @@ def test_allgather_joins_different_lengths(peers):
 
     for result in peers(3, peer):
         np.testing.assert_array_equal(result, np.repeat([[0, 0], [1, 1], [2, 2]], rows, axis=0))
-
-
-@pytest.mark.parametrize(
-    ("odd", "words"),
-    [
-        (lambda g: g.allreduce(np.ones(4, "f4")), ["(4,)", "(2, 2)"]),
-        (lambda g: g.allreduce(np.ones(10**6, "f4")), ["(1000000,)", "(2, 2)"]),
-        (lambda g: g.allreduce(np.ones((2, 2), "i4"), op="mean"), ["int32", "float32"]),
-        (lambda g: g.allreduce(np.ones((2, 2), "f4"), op="max"), ["op=max", "op=sum"]),
-        (lambda g: g.broadcast(np.ones((2, 2), "f4")), ["broadcast", "allreduce"]),
-        (lambda g: g.barrier(), ["barrier", "allreduce"]),
-    ],
-)
-def test_disagreement_is_a_mismatch_on_every_peer_and_the_group_goes_on(peers, odd, words):
-    def peer(group):
-        x = np.ones((2, 2), "f4")
-        with pytest.raises(atoll.Mismatch) as caught:
-            odd(group) if group.rank == 2 else group.allreduce(x, out=x)
-        assert (x == 1).all()
-        return str(caught.value), group.allreduce(1)
-
-    for message, total in peers(3, peer):
-        assert all(word in message for word in [*words, "peer-0", "peer-2"]), message
-        assert total == 3
-
-
-def test_different_roots_and_row_shapes_are_mismatches(peers, transport):
-    def peer(group):
-        with pytest.raises(atoll.Mismatch, match=r"root=0.*root=5"):
-            group.broadcast(np.ones(3), root=5 * group.rank)
-        with pytest.raises(atoll.Mismatch, match=r"\(2, 1\).*\(2, 2\)"):
-            group.allgather(np.ones((2, 1 + group.rank)))
-        return group.allreduce(1)
-
-    assert peers(2, peer, **transport) == [2, 2]
 
 
 def layouts(base):
@@ -213,19 +108,6 @@ def test_writing_in_place_is_seen_by_autograd(peers):
         return weight.tolist()
 
     assert peers(2, peer) == [[2, 2, 2]] * 2
-
-
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
-def test_a_mean_neither_overflows_nor_flushes(peers, dtype):
-    info = torch.finfo(dtype)
-
-    def peer(group):
-        extremes = torch.tensor([info.max, -info.max, info.tiny, info.tiny * info.eps], dtype=dtype)
-        assert extremes[3] > 0
-        tensors = (extremes, extremes.repeat(50_000))
-        return [torch.equal(group.allreduce(x, op="mean"), x) for x in tensors]
-
-    assert peers(3, peer) == [[True, True]] * 3
 
 
 def test_wrong_calls_say_what_is_wrong_and_leave_the_group_usable(peers):

@@ -29,10 +29,13 @@ void Cluster::start(int slot, Duration delay, std::function<void(Group&, Host&)>
   ++started_;
   env->run(delay, [this, slot, env = std::weak_ptr(env), program = std::move(program)] {
     try {
-      Group group(Session::open(
-          env.lock(),
-          {.invite = server_->invite(), .name = name_of(slot), .patience = 20s, .threads = 1},
-          nullptr));
+      Group group(Session::open(env.lock(),
+                                {.invite = server_->invite(),
+                                 .name = name_of(slot),
+                                 .patience = 20s,
+                                 .threads = 1,
+                                 .background = false},
+                                nullptr));
       program(group, host(slot));
     } catch (const Error& error) {
       errors[slot] = error.what();

@@ -24,6 +24,12 @@ class OnGpu {
   }
 
   const TensorView& view() const { return view_; }
+  auto allocator() const {
+    return [this](const Arrival& arrival) {
+      arrival.arrays[0].data = view_.data;
+      arrival.arrays[0].place = view_.place;
+    };
+  }
   Values get() const {
     Values values(values_.size());
     kernels::copy(view_.place, std::as_writable_bytes(std::span{values}).data(), memory_.get(),
@@ -56,13 +62,14 @@ TEST(SimulatedStaging, CollectivesReadAndWriteInTheStreamsOrder) {
     for (const std::size_t size : {0, 100, 3'000'001, 40'000}) {
       const OnGpu in(host, ramp(size, 1 << group.rank()));
       const OnGpu out(host, Values(size, -1));
-      group.allreduce(in.view(), out.view().data);
+      group.call({.kind = Call::Kind::allreduce, .in = {in.view()}, .out = {out.view()}});
       EXPECT_TRUE(out.get() == ramp(size, 7)) << size;
-      group.broadcast(in.view(), out.view().data, 1);
+      group.call(
+          {.kind = Call::Kind::broadcast, .in = {in.view()}, .out = {out.view()}, .peer = 1});
       EXPECT_TRUE(out.get() == ramp(size, 2)) << size;
 
       const OnGpu all(host, Values(3 * size, -1));
-      group.allgather(in.view(), [&](const Shape&) { return all.view().data; });
+      group.call({.kind = Call::Kind::allgather, .in = {in.view()}, .allocate = all.allocator()});
       EXPECT_TRUE(all.get() ==
                   group.allgather(std::span<const float>{ramp(size, 1 << group.rank())}))
           << size;

@@ -1,6 +1,8 @@
 """PyTorch's tensors, handed over through DLPack. Nothing links against PyTorch."""
 
-from collections.abc import Sequence
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +12,33 @@ from atoll._arrays import DTYPES, check_like
 SUPPORTED = frozenset(
     getattr(torch, name) for name in DTYPES.replace(",", "").split() if name != "and"
 )
+
+
+@functools.cache
+def side_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device, priority=-1)  # type: ignore[no-untyped-call]
+
+
+class CudaLane:
+    """A call in the background has a stream of its own, so that it runs beside the caller's."""
+
+    def __init__(self, device: torch.device, background: bool) -> None:
+        self.device = device
+        self._callers = torch.cuda.current_stream(device)
+        self._own = side_stream(device) if background else self._callers
+        self.stream: int = self._own.cuda_stream
+        self._catch_up()
+
+    def _catch_up(self) -> None:
+        if self._own is not self._callers:
+            self._own.wait_stream(self._callers)
+
+    @contextlib.contextmanager
+    def allocating(self) -> Iterator[None]:
+        # PyTorch hands out memory that work on the caller's stream may still be using.
+        with torch.cuda.stream(self._callers):
+            yield
+        self._catch_up()
 
 
 class Torch:
@@ -31,6 +60,12 @@ class Torch:
 
     def stream(self, dense: torch.Tensor) -> int:
         return torch.cuda.current_stream(dense.device).cuda_stream if dense.is_cuda else 0
+
+    def lane(self, dense: torch.Tensor, background: bool) -> CudaLane | None:
+        return CudaLane(dense.device, background) if dense.is_cuda else None
+
+    def label(self, x: torch.Tensor) -> str:
+        return "cuda" if x.is_cuda else "tensor"
 
     def empty(self, dense: torch.Tensor, shape: Sequence[int] | None = None) -> torch.Tensor:
         return torch.empty_like(dense) if shape is None else dense.new_empty(shape)

@@ -11,8 +11,8 @@ from torch.utils.hooks import RemovableHandle
 
 from atoll._core import Role
 from atoll.errors import Error
-from atoll.group import Group
-from atoll.run import Compression, Run
+from atoll.group import Compression, Group
+from atoll.run import Run
 from atoll.torch._scheduler import SchedulerClock
 from atoll.torch._state import ModelState
 

@@ -1,0 +1,303 @@
+"""Hands the arrays of a group's calls to the core, and its results back."""
+
+import contextlib
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Generic, TypeVar
+
+from atoll import _core, _messages
+from atoll._arrays import Lane, framework_of
+from atoll._core import Kind
+from atoll._tree import flatten, rebuild
+
+T = TypeVar("T")
+Options = Mapping[str, Any]
+
+_BRANCHES = (list, tuple, dict)
+
+
+class Handle(Generic[T]):
+    """A call that runs on the communication thread."""
+
+    def __init__(
+        self, core: _core.Handle, result: Callable[[], T], pending: "dict[Handle[Any], object]"
+    ) -> None:
+        self._core = core
+        self._finish: Callable[[], T] | None = result
+        self._error: Exception | None = None
+        self._pending = pending
+
+    def done(self) -> bool:
+        """Whether it has finished or failed, so that `wait` returns at once."""
+        return self._core.done()
+
+    def wait(self) -> T:
+        """Gives or raises what the blocking call would have."""
+        if self._error is not None:
+            raise self._error
+        try:
+            self._core.wait()
+        except Exception as error:
+            if self.done():  # Or else a signal handler raised it.
+                self._error = error
+            raise
+        if (finish := self._finish) is not None:
+            self._result, self._finish = finish(), None
+            self._pending.pop(self, None)
+        return self._result
+
+    def cancel(self) -> None:
+        """Makes it fail unless it is done, as a timeout does."""
+        self._core.cancel()
+
+
+class Operands:
+    """An array, or nested lists and dicts of them, as dense arrays."""
+
+    __slots__ = ("dense", "form", "frameworks", "leaves", "made", "rows", "tree")
+
+    def __init__(self, x: Any) -> None:
+        self.tree = x
+        self.made: list[Any] | None = None
+        if isinstance(x, _BRANCHES):
+            named = list(flatten(x, ""))
+            self.form = " ".join(path for path, _ in named)
+            self.leaves = [leaf for _, leaf in named]
+            self.frameworks = [framework_of(leaf) for leaf in self.leaves]
+            self.dense = [f.dense(a) for f, a in zip(self.frameworks, self.leaves, strict=True)]
+        else:
+            framework = framework_of(x)
+            self.form, self.leaves, self.frameworks = "", [x], [framework]
+            self.dense = [framework.dense(x)]
+
+    def export(self, arrays: list[Any]) -> list[Any]:
+        if len(arrays) == 1:
+            return [self.frameworks[0].export(arrays[0])]
+        return [f.export(array) for f, array in zip(self.frameworks, arrays, strict=True)]
+
+    def lane(self, background: bool) -> Lane | None:
+        for index, dense in enumerate(self.dense):
+            if lane := self.frameworks[index].lane(dense, background):
+                return lane
+        return None
+
+    def make(self, shapes: Sequence[Sequence[int]] | None = None) -> list[Any]:
+        """New arrays for the result, exported."""
+        self.made = [
+            self.frameworks[index].empty(dense, shapes and shapes[index])
+            for index, dense in enumerate(self.dense)
+        ]
+        return self.export(self.made)
+
+    def allocator(self, lane: Lane | None) -> Callable[..., tuple[list[Any], int]]:
+        def allocate(wanted: _messages.Wanted, _: bytes, rows: list[int]) -> tuple[list[Any], int]:
+            self.rows = rows
+            with lane.allocating() if lane else contextlib.nullcontext():
+                return self.make([shape for _, shape in wanted]), lane.stream if lane else 0
+
+        return allocate
+
+    def result(self) -> Any:
+        """What was made, in the form of the input."""
+        if self.made is None:
+            return None
+        if not isinstance(self.tree, _BRANCHES):
+            return self.frameworks[0].present(self.made[0], self.tree)
+        triples = zip(self.frameworks, self.made, self.leaves, strict=True)
+        return rebuild(self.tree, (f.present(made, leaf) for f, made, leaf in triples))
+
+    def targets(self, out: Any) -> "Operands":
+        """`out` as operands, once it is known to take a result like these."""
+        leaves = [out]
+        if out is self.tree:
+            leaves = self.leaves
+        elif isinstance(self.tree, _BRANCHES):
+            named = list(flatten(out, ""))
+            if " ".join(path for path, _ in named) != self.form:
+                raise ValueError("out must have the same lists and keys as the input")
+            leaves = [leaf for _, leaf in named]
+        for index, leaf in enumerate(leaves):
+            self.frameworks[index].check_out(leaf, self.leaves[index])
+        return self if out is self.tree else Operands(out)
+
+    def direct(self) -> bool:
+        """Whether the core can write to the caller's own arrays."""
+        return all(map(operator.is_, self.dense, self.leaves))
+
+    def take(self, results: list[Any]) -> Any:
+        """Writes the results to the caller's arrays, unless they are there already."""
+        for index, leaf in enumerate(self.leaves):
+            if results[index] is leaf:
+                self.frameworks[index].touch(leaf)
+            else:
+                self.frameworks[index].assign(leaf, results[index])
+        return self.tree
+
+
+class Calls:
+    """Each method gives its result, or in the `background` a Handle on it."""
+
+    def __init__(self, core: _core.Group, parent: "Calls | None") -> None:
+        self._core = core
+        # The core borrows a call's arrays and its allocator, even if its handle is dropped.
+        self._pending: dict[Handle[Any], object] = parent._pending if parent else {}
+        self._crowded = 0
+
+    def elementwise(
+        self,
+        kind: Kind,
+        background: bool,
+        options: Options,
+        x: Any,
+        out: Any,
+        op: str,
+        root: int = 0,
+    ) -> Any:
+        inputs = Operands(x)
+        outs = None if out is None else inputs.targets(out)
+        in_atomic = outs is not None and self._core.in_atomic
+        # Only its allocator tells whether this peer turns out to be the root.
+        rooted = kind is Kind.reduce
+        if outs is not None and not in_atomic and outs.direct():
+            written, given = outs.dense, outs is inputs or outs.export(outs.dense)
+        else:
+            written, given = None, None if rooted else inputs.make()
+        lane = inputs.lane(background)
+        allocate = inputs.allocator(lane) if given is None else None
+
+        def result() -> Any:
+            if outs is None or in_atomic:
+                return inputs.result()
+            results = written or inputs.made
+            if rooted and (results is None or self._core.rank != root):
+                return None
+            return outs.take(results or [])
+
+        call = self._run(kind, background, options, result, inputs, lane, given, allocate, op, root)
+        if outs is not None and in_atomic:
+            self._core.on_commit(
+                lambda: _take_on_commit(outs, inputs, call if background else None)
+            )
+        return call
+
+    def reshaping(
+        self,
+        kind: Kind,
+        background: bool,
+        options: Options,
+        x: Any,
+        op: str = "sum",
+        splits: Sequence[int] | None = None,
+    ) -> Any:
+        inputs = Operands(x)
+        lane = inputs.lane(background)
+        result = inputs.result
+        if splits is not None:
+            splits = [operator.index(split) for split in splits]
+            if not splits:
+                raise ValueError("splits needs a number for each peer")
+            result = lambda: (inputs.result(), inputs.rows)  # noqa: E731
+        allocate = inputs.allocator(lane)
+        return self._run(
+            kind, background, options, result, inputs, lane, None, allocate, op, splits=splits
+        )
+
+    def barrier(self, background: bool, timeout: float | None) -> Any:
+        return self._run(Kind.barrier, background, {"timeout": timeout}, _nothing)
+
+    def send(self, background: bool, options: Options, x: Any, to: int, tag: int) -> Any:
+        inputs = Operands(x)
+        inputs.form = _messages.describe(x)
+        lane = inputs.lane(background)
+        return self._run(Kind.send, background, options, _nothing, inputs, lane, peer=to, tag=tag)
+
+    def recv(self, background: bool, timeout: float | None, source: int, tag: int, out: Any) -> Any:
+        lane = given = allocate = None
+        if out is None:
+            receipt = _messages.Receipt(background)
+            allocate, result = receipt.allocate, receipt.result
+        else:
+            outs = Operands(out)
+            outs.targets(out)
+            deferred = self._core.in_atomic
+            given = outs.make() if deferred or not outs.direct() else outs.export(outs.dense)
+            lane = outs.lane(background)
+            result = outs.result if deferred else lambda: outs.take(outs.made or outs.dense)
+        options = {"timeout": timeout}
+        call = self._run(
+            Kind.recv, background, options, result, None, lane, given, allocate, "sum", source, tag
+        )
+        if out is not None and deferred:
+            self._core.on_commit(lambda: _take_on_commit(outs, outs, call if background else None))
+        return call
+
+    def _run(
+        self,
+        kind: Kind,
+        background: bool,
+        options: Options,
+        result: Callable[[], Any],
+        inputs: Operands | None = None,
+        lane: Lane | None = None,
+        out: list[Any] | bool | None = None,
+        allocate: Callable[..., Any] | None = None,
+        op: str = "sum",
+        peer: int = 0,
+        tag: int = 0,
+        splits: Sequence[int] | None = None,
+    ) -> Any:
+        compression, timeout, algorithm = _unpack(**options) if options else _DEFAULTS
+        core = self._core.call(
+            kind,
+            inputs.export(inputs.dense) if inputs else [],
+            lane.stream if lane else 0,
+            out,
+            allocate,
+            inputs.form if inputs else "",
+            str(op),
+            operator.index(peer),
+            operator.index(tag),
+            splits,
+            compression,
+            timeout,
+            algorithm,
+            background,
+        )
+        if core is None:
+            return result()
+        handle = Handle(core, result, self._pending)
+        self._pending[handle] = inputs, allocate, result
+        if len(self._pending) > self._crowded:
+            for other in list(self._pending):
+                if other.done():
+                    self._pending.pop(other, None)
+            self._crowded = 2 * len(self._pending)
+        return handle
+
+
+def _unpack(
+    compression: str | None = None,
+    timeout: float | None = None,
+    algorithm: str = "auto",
+    **others: object,
+) -> tuple[str, float | None, str]:
+    if others:
+        raise TypeError(
+            f"there is no option {min(others)!r}; calls take compression, timeout and algorithm"
+        )
+    seconds = None if timeout is None else float(timeout)
+    return "none" if compression is None else str(compression), seconds, str(algorithm)
+
+
+_DEFAULTS = _unpack()
+
+
+def _nothing() -> None:
+    pass
+
+
+def _take_on_commit(outs: Operands, source: Operands, handle: Handle[Any] | None) -> None:
+    if handle is not None:
+        handle.wait()
+    if source.made is not None:
+        outs.take(source.made)

@@ -1,0 +1,44 @@
+#include "group/port.h"
+
+#include "base/bytes.h"
+#include "group/mailbox.h"
+
+namespace libatoll {
+
+net::Frame copy_of(const net::Header& header, const std::byte* payload) {
+  net::Frame frame(header.bytes);
+  frame.header() = header;
+  copy_bytes(frame.payload().data(), {payload, header.bytes});
+  return frame;
+}
+
+const net::Header* Port::peek(const std::byte** payload) {
+  if (!aside_.empty()) {
+    *payload = aside_.front().payload().data();
+    return &aside_.front().header();
+  }
+  const net::Header* header = nullptr;
+  while ((header = link_->peek(payload)) != nullptr && header->kind == net::Kind::message) {
+    deliver(false);
+  }
+  return header;
+}
+
+void Port::release() { aside_.empty() ? link_->release() : aside_.pop_front(); }
+
+bool Port::deliver(bool dig) {
+  const std::byte* payload = nullptr;
+  while (const net::Header* header = link_->peek(&payload)) {
+    if (header->kind == net::Kind::message) {
+      mailbox_.take(peer_, *header, payload);
+      link_->release();
+      return true;
+    }
+    if (!dig) break;
+    aside_.push_back(copy_of(*header, payload));
+    link_->release();
+  }
+  return false;
+}
+
+}  // namespace libatoll

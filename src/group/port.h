@@ -1,0 +1,39 @@
+#pragma once
+
+#include <deque>
+#include <memory>
+
+#include "engines/engine.h"
+
+namespace libatoll {
+
+class Mailbox;
+
+/// A link, with the frames of messages told apart from those of collectives and rounds. The two
+/// keep their own orders, and neither need wait for the other.
+class Port {
+ public:
+  Port(Mailbox& mailbox, coordinator::PeerId peer, std::shared_ptr<engines::Link> link)
+      : mailbox_(mailbox), peer_(peer), link_(std::move(link)) {}
+
+  engines::Link& link() const { return *link_; }
+
+  /// As Link::peek. Messages that are in the way go to the mailbox.
+  const net::Header* peek(const std::byte** payload);
+  void release();
+
+  /// Gives the mailbox the next frame of a message, and says if there was one. With `dig`, other
+  /// frames that are in the way are set aside, which moves what peek() gave.
+  bool deliver(bool dig);
+
+ private:
+  Mailbox& mailbox_;
+  coordinator::PeerId peer_;
+  std::shared_ptr<engines::Link> link_;
+  std::deque<net::Frame> aside_;
+};
+
+/// A frame that outlives its place in a link.
+net::Frame copy_of(const net::Header& header, const std::byte* payload);
+
+}  // namespace libatoll

@@ -1,0 +1,28 @@
+#pragma once
+
+// Floating values in host memory, of any alignment, from one form to another. Every result has the
+// same bits on every processor, but for the payloads of NaNs.
+
+#include <cstddef>
+#include <span>
+
+#include "kernels/layout.h"
+
+namespace libatoll::kernels {
+
+/// to[i] = from[i] / divisor, in float32 unless both are float64. `to` may be `from`, if the dtypes
+/// are equal.
+void convert(DType from_dtype, const std::byte* from, DType to_dtype, std::byte* to,
+             std::size_t count, double divisor = 1);
+
+/// The largest absolute value, which is infinity if any is not finite.
+double peak(DType dtype, const std::byte* values, std::size_t count);
+
+/// Writes the blocks of a segment, which lie in the chunk, as the codec has them.
+void encode(const Segment& values, const Chunk& chunk, std::byte* wire);
+void decode(const Chunk& chunk, const std::byte* wire, const Segment& values);
+/// Encodes the weighted sum of encoded chunks. `wire` is none of them.
+void combine(std::span<const std::byte* const> inputs, std::span<const float> weights,
+             const Chunk& chunk, std::byte* wire);
+
+}  // namespace libatoll::kernels
