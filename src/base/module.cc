@@ -21,11 +21,27 @@ std::filesystem::path own_file() {
   return std::filesystem::read_symlink("/proc/self/exe");
 }
 
+// pip puts the `atoll` program in PREFIX/bin, and the modules in the Python package.
+std::filesystem::path find_module(const char* file) {
+  namespace fs = std::filesystem;
+  const fs::path own = own_file();
+  fs::path beside = own.parent_path() / file;
+  std::error_code ignored;
+  if (!own.string().ends_with("/bin/atoll") || fs::exists(beside, ignored)) return beside;
+  for (const auto& python : fs::directory_iterator(own.parent_path() / "../lib", ignored)) {
+    for (const char* package : {"site-packages/atoll", "dist-packages/atoll"}) {
+      if (fs::exists(python.path() / package / file, ignored))
+        return python.path() / package / file;
+    }
+  }
+  return beside;
+}
+
 }  // namespace
 
 const void* open_module(const char* file, const char* entry, std::string_view advice,
                         Binding binding) {
-  const std::string path = own_file().replace_filename(file);
+  const std::string path = find_module(file);
   const int depth = binding == Binding::module_first ? RTLD_DEEPBIND : 0;
   void* const library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL | depth);
   if (library == nullptr) throw Error(fmt::format("{} ({})", advice, dlerror()));
