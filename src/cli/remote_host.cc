@@ -83,15 +83,16 @@ bool RemoteHost::take_event(std::string_view line) {
 
 void RemoteHost::on_agent_ended(const Supervisor::Ending& ending) {
   failed_ = ending.status != 0 || !running_.empty();
-  for (const int slot : running_) on_end_(slot);
-  if (supervisor_.stopping() || running_.empty()) return;
+  if (supervisor_.stopping()) return;
   if (!started_) {
     say(fmt::format("cannot start peers on {}: {}", name_,
                     reason_.empty() ? explain(ending) : reason_));
     return supervisor_.stop(SIGTERM);
   }
-  for (const int slot : running_)
+  for (const int slot : running_) {
+    on_end_(slot);
     say(fmt::format("lost {} with the connection to {}", launchers::peer_name(slot), name_));
+  }
 }
 
 }  // namespace libatoll::cli

@@ -13,7 +13,7 @@ namespace libatoll::cli {
 /// supervisor. However this process or the connection ends, the agent kills them.
 class RemoteHost {
  public:
-  /// `command` runs the agent. `on_end` runs once for each peer, also if the host is lost.
+  /// `command` runs the agent. `on_end` runs for each peer that ends, or is lost with the host.
   RemoteHost(Supervisor& supervisor, const std::vector<std::string>& command, const Orders& orders,
              std::function<void(int slot)> on_end);
 

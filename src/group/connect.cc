@@ -195,6 +195,7 @@ SessionOptions options_in_job(const launchers::Job& job, const ConnectOptions& o
         job.launcher));
   }
   if (job.size > 1) session.name = launchers::peer_name(job.rank);
+  if (session.threads == 0) session.threads = std::min(job.cores, usable_cores());
   session.patience = std::min(session.patience, kPatienceInAJob);
   return session;
 }

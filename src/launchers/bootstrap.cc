@@ -36,14 +36,19 @@ Bootstrap::Bootstrap(const Job& job, const std::string& listen, const std::strin
     // Slurm kills what a node's tasks leave behind, though peers on other nodes may still train.
     : must_outlive_(!job.one_host && !variable("SLURM_JOB_ID").empty()) {
   std::string text;
-  if (job.rank == 0) {
-    try {
-      if (failure) std::rethrow_exception(failure);
+  const auto fail = [&](const std::exception& error) {
+    failure = std::current_exception();
+    text = fmt::format("{}{:.{}}", kFailed, error.what(), kLongestReason);
+  };
+  // What check_interrupt throws is neither of these, and must not wait for the other ranks.
+  try {
+    if (failure) std::rethrow_exception(failure);
+    if (job.rank == 0)
       text = coordinator_.emplace(arguments_for(job, listen, advertise), wait).invite();
-    } catch (const std::exception& error) {
-      failure = std::current_exception();
-      text = fmt::format("{}{:.{}}", kFailed, error.what(), kLongestReason);
-    }
+  } catch (const Error& error) {
+    fail(error);
+  } catch (const std::invalid_argument& error) {
+    fail(error);
   }
   try {
     if (job.size > 1) text = job.broadcast(job, text, wait);

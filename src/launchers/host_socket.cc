@@ -19,9 +19,9 @@ namespace {
 constexpr int kFlags = SOCK_NONBLOCK | SOCK_CLOEXEC;
 
 struct Name {
-  explicit Name(const Job& job) {
+  Name(const Job& job, const std::string& name) {
     fmt::format_to(address.sun_path + 1, "atoll-{}-{}-{:x}", job.launcher, ::geteuid(),
-                   hash(std::as_bytes(std::span{job.id})));
+                   hash(std::as_bytes(std::span{name})));
   }
   const sockaddr* get() const { return reinterpret_cast<const sockaddr*>(&address); }
 
@@ -41,9 +41,9 @@ bool same_user(const net::Fd& fd) {
          other.uid == ::geteuid();
 }
 
-void give(const Job& job, const std::string& text, Wait& wait) {
+void give(const Job& job, const Name& name, const std::string& text, Wait& wait) {
   const net::Fd listener = open_socket();
-  if (::bind(listener.get(), Name(job).get(), sizeof(sockaddr_un)) != 0 ||
+  if (::bind(listener.get(), name.get(), sizeof(sockaddr_un)) != 0 ||
       ::listen(listener.get(), SOMAXCONN) != 0) {
     throw Error(fmt::format("cannot be rank 0 of this job ({}). Is another process that already?",
                             net::last_error()));
@@ -64,10 +64,10 @@ void give(const Job& job, const std::string& text, Wait& wait) {
   }
 }
 
-std::string take(const Job& job, Wait& wait) {
+std::string take(const Job& job, const Name& name, Wait& wait) {
   for (const std::string awaited = describe_absent({0});; wait.pause(awaited)) {
     const net::Fd fd = open_socket();
-    if (::connect(fd.get(), Name(job).get(), sizeof(sockaddr_un)) != 0) continue;
+    if (::connect(fd.get(), name.get(), sizeof(sockaddr_un)) != 0) continue;
     if (!same_user(fd)) throw Error("a process of another user claims to be rank 0 of this job");
     ::send(fd.get(), &job.rank, sizeof(job.rank), MSG_NOSIGNAL);
     wait.until_ready(fd.get(), POLLIN, awaited);
@@ -79,10 +79,12 @@ std::string take(const Job& job, Wait& wait) {
 
 }  // namespace
 
-std::string broadcast_on_host(const Job& job, const std::string& text, Wait& wait) {
-  if (job.rank != 0) return take(job, wait);
-  give(job, text, wait);
-  return text;
+Job::Broadcast broadcast_on_host(const std::string& name) {
+  return [name](const Job& job, const std::string& text, Wait& wait) {
+    if (job.rank != 0) return take(job, {job, name}, wait);
+    give(job, {job, name}, text, wait);
+    return text;
+  };
 }
 
 }  // namespace libatoll::launchers

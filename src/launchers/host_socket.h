@@ -4,8 +4,8 @@
 
 namespace libatoll::launchers {
 
-/// A Job::Broadcast for one host. It goes over an abstract Unix socket, which leaves no file, and
-/// whose ends make sure that they run as one user.
-std::string broadcast_on_host(const Job& job, const std::string& text, Wait& wait);
+/// For a job on one host, where no other has its `name`. It goes over an abstract Unix socket,
+/// which leaves no file, and whose ends make sure that they run as one user.
+Job::Broadcast broadcast_on_host(const std::string& name);
 
 }  // namespace libatoll::launchers

@@ -15,11 +15,12 @@ struct Job {
   using Broadcast = std::function<std::string(const Job&, const std::string& text, Wait&)>;
 
   std::string launcher;
-  std::string id;  ///< Tells it from the other jobs that run on this host now.
+  std::string id;  ///< Tells it from a job around it. This process's children find the same.
   int rank = 0;
   int size = 1;
   bool one_host = true;
-  bool has_mpi = false;  ///< MPI can start in it.
+  bool has_mpi = false;   ///< MPI can start in it.
+  std::size_t cores = 0;  ///< That are this process's alone, or 0 if the launcher does not say.
   /// The launcher's name for this node, if it can put several on one machine.
   std::string node;
   /// A folder that `broadcast` makes on rank 0, and leaves if that process is killed.

@@ -36,20 +36,23 @@ std::string broadcast_by_mpi(const Job& job, const std::string& text, Wait&) {
 std::optional<Job> find_mpirun_job() {
   std::optional<Job> job = job_from("mpirun", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE");
   std::string here = variable("OMPI_COMM_WORLD_LOCAL_SIZE");
+  std::string meeting = variable("PMIX_NAMESPACE") + variable("PMIX_SERVER_TMPDIR");
   if (job) {
-    job->id = variable("PMIX_NAMESPACE") + variable("PMIX_SERVER_TMPDIR");
+    job->id = meeting;
   } else {
     // srun sets the other two as well.
     here = variable("MPI_LOCALNRANKS");
     if (!here.empty()) job = job_from("mpirun", "PMI_RANK", "PMI_SIZE");
     if (!job) return job;
+    job->id = fmt::format("{} {}", job->size, variable("PMI_FD"));
     // MPI closes that socket when it ends.
     static const std::string proxy = hydra_proxy();
-    job->id = proxy;
+    meeting = proxy;
   }
   job->has_mpi = true;
   job->one_host = here == std::to_string(job->size);
-  job->broadcast = job->one_host && !job->id.empty() ? broadcast_on_host : broadcast_by_mpi;
+  job->broadcast =
+      job->one_host && !meeting.empty() ? broadcast_on_host(meeting) : broadcast_by_mpi;
   return job;
 }
 

@@ -3,7 +3,9 @@
 #include <fmt/core.h>
 #include <unistd.h>
 
+#include <cstdlib>
 #include <filesystem>
+#include <fstream>
 
 #include "atoll/error.h"
 #include "launchers/host_socket.h"
@@ -19,6 +21,18 @@ bool typed_into_a_shell(const Job& job) {
          variable("SLURM_TASK_PID") != std::to_string(::getpid());
 }
 
+// A script that a task submits inherits the variables of that task's step. The title of the daemon
+// that started the script tells the two apart.
+bool in_a_batch_script() {
+  std::ifstream status("/proc/" + variable("SLURM_TASK_PID") + "/status");
+  std::string word;
+  while (status >> word && word != "PPid:") {
+  }
+  std::string title;
+  if (status >> word) std::getline(std::ifstream("/proc/" + word + "/cmdline"), title, '\0');
+  return title.starts_with("slurmstepd") && title.find(".batch") != std::string::npos;
+}
+
 bool can_start_mpi(const Job& job) {
   try {
     start_mpi(job);
@@ -32,13 +46,14 @@ bool can_start_mpi(const Job& job) {
 
 std::optional<Job> find_srun_job(bool avoid_mpi) {
   std::optional<Job> job = job_from("srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS");
-  if (!job || typed_into_a_shell(*job)) return std::nullopt;
+  if (!job || typed_into_a_shell(*job) || in_a_batch_script()) return std::nullopt;
   job->id = fmt::format("{}.{}.{}", variable("SLURM_JOB_ID"), variable("SLURM_STEP_ID"),
                         variable("SLURM_SRUN_COMM_PORT"));
   job->has_mpi = !variable("PMIX_RANK").empty() || !variable("PMI_FD").empty();
+  job->cores = std::strtoul(variable("SLURM_CPUS_PER_TASK").c_str(), nullptr, 10);
   job->one_host = variable("SLURM_STEP_NUM_NODES") == "1";
   if (job->one_host) {
-    job->broadcast = broadcast_on_host;
+    job->broadcast = broadcast_on_host(job->id);
     return job;
   }
 

@@ -34,7 +34,7 @@ std::optional<Job> find_torchrun_job() {
   job->one_host = here.empty() ? store.is_loopback() : here == variable("WORLD_SIZE");
   if (job->one_host) {
     // Anyone who can reach the store can read it, so it is used only where it must be.
-    job->broadcast = broadcast_on_host;
+    job->broadcast = broadcast_on_host(job->id);
     return job;
   }
   job->node = variable("GROUP_RANK");
