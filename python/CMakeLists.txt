@@ -3,7 +3,7 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
                 OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
-set(sources bindings/array.cc bindings/diloco.cc bindings/group.cc bindings/module.cc)
+set(sources bindings/array.cc bindings/group.cc bindings/module.cc bindings/runs.cc)
 nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
 target_link_libraries(_core PRIVATE atoll)
 install(TARGETS _core DESTINATION atoll)

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "atoll/data_parallel.h"
 #include "atoll/diloco.h"
 #include "atoll/error.h"
 #include "atoll/group.h"

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from atoll._arrays import NUMPY, Lane, framework_of
-from atoll._tree import flatten, rebuild
+from atoll._tree import flatten, from_json, rebuild, to_json
 from atoll.errors import Error
 
 Wanted = Sequence[tuple[str, Sequence[int]]]
@@ -17,31 +17,7 @@ _LIKE = {"array": np.empty(0), "scalar": np.float32(), "number": 0}
 
 
 def describe(x: Any) -> str:
-    return json.dumps(_encode(x, lambda leaf: framework_of(leaf).label(leaf)))
-
-
-def _encode(tree: Any, leaf: Any) -> Any:
-    if isinstance(tree, dict):
-        return {"dict": [[_encode(k, _plain), _encode(v, leaf)] for k, v in tree.items()]}
-    if isinstance(tree, list | tuple):
-        return {"list" if isinstance(tree, list) else "tuple": [_encode(b, leaf) for b in tree]}
-    return None if tree is None else leaf(tree)
-
-
-def _plain(key: Any) -> Any:
-    if type(key) not in (str, int, float, bool):
-        raise TypeError(f"a key in a message must be text, a number or a tuple, not {key!r}")
-    return key
-
-
-def _decode(node: Any) -> Any:
-    if not isinstance(node, dict):
-        return node
-    if "dict" in node:
-        return {_decode(key): _decode(value) for key, value in node["dict"]}
-    return (
-        list(map(_decode, node["list"])) if "list" in node else tuple(map(_decode, node["tuple"]))
-    )
+    return json.dumps(to_json(x, lambda leaf: framework_of(leaf).label(leaf)))
 
 
 class Receipt:
@@ -66,7 +42,11 @@ class Receipt:
             # A C++ peer need not give a form.
             labels = ["tensor" if dtype == "bfloat16" else "array" for dtype, _ in wanted]
             self._tree = (
-                _decode(json.loads(form)) if form else labels[0] if len(labels) == 1 else labels
+                from_json(json.loads(form), str)
+                if form
+                else labels[0]
+                if len(labels) == 1
+                else labels
             )
             self._labels = [label for _, label in flatten(self._tree)]
             pairs = list(zip(self._labels, wanted, strict=True))

@@ -1,6 +1,6 @@
 """Arrays in nested lists, tuples and dicts."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 
@@ -27,3 +27,27 @@ def rebuild(tree: Any, leaves: Iterator[Any]) -> Any:
         branches = [rebuild(branch, leaves) for branch in tree]
         return getattr(tree, "_make", type(tree))(branches)
     return None if tree is None else next(leaves)
+
+
+def to_json(tree: Any, leaf: Callable[[Any], Any]) -> Any:
+    """Its form, with the types of its keys. `leaf` gives anything but a dict or None."""
+    if isinstance(tree, dict):
+        return {"dict": [[to_json(k, _plain), to_json(v, leaf)] for k, v in tree.items()]}
+    if isinstance(tree, list | tuple):
+        return {"list" if isinstance(tree, list) else "tuple": [to_json(b, leaf) for b in tree]}
+    return None if tree is None else leaf(tree)
+
+
+def from_json(node: Any, leaf: Callable[[Any], Any]) -> Any:
+    if not isinstance(node, dict):
+        return None if node is None else leaf(node)
+    if "dict" in node:
+        return {from_json(key, _plain): from_json(value, leaf) for key, value in node["dict"]}
+    kind = list if "list" in node else tuple
+    return kind(from_json(branch, leaf) for branch in node[kind.__name__])
+
+
+def _plain(key: Any) -> Any:
+    if not isinstance(key, str | int | float):
+        raise TypeError(f"a key that is sent must be text, a number or a tuple, not {key!r}")
+    return key

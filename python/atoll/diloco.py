@@ -9,10 +9,10 @@ from typing import Any, Literal
 from atoll import _core, _tree
 from atoll._arrays import framework_of
 from atoll.group import Compression, Group
-from atoll.run import Run
+from atoll.run import DiLoCoRun
 
 
-class DiLoCo(Run):
+class DiLoCo(DiLoCoRun):
     """DiLoCo on an array, or on a nested list, tuple or dict of arrays.
 
         with atoll.DiLoCo(params, sync_every=100) as run:

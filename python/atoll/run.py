@@ -1,4 +1,4 @@
-"""What DiLoCo is in every framework. A subclass hands over the framework's tensors."""
+"""What a run is in every framework. A subclass hands over the framework's tensors."""
 
 import contextlib
 import operator
@@ -34,17 +34,23 @@ class Round:
     """By this peer."""
 
 
-def _whole_number(name: str, value: Any) -> int:
+def whole_number(name: str, value: Any) -> int:
     try:
         return operator.index(value)
     except TypeError:
         raise TypeError(f"{name} must be a whole number, not {value!r}") from None
 
 
-def _weakly(method: Callable[[], Any]) -> Callable[[], Any]:
+def check_compression(compression: Compression) -> str:
+    if not isinstance(compression, str):
+        raise TypeError(f"compression must be a name, such as 'none', not {compression!r}")
+    return compression
+
+
+def weakly(method: Callable[..., Any]) -> Callable[..., Any]:
     """The garbage collector cannot see through the core, so a cycle through it would never end."""
     reference = weakref.WeakMethod(method)
-    return lambda: reference()()  # type: ignore[misc]
+    return lambda *arguments: reference()(*arguments)  # type: ignore[misc]
 
 
 class Run(ABC):
@@ -53,34 +59,14 @@ class Run(ABC):
 
     def __init__(
         self,
-        *,
-        sync_every: int,
-        outer_lr: float,
-        outer_momentum: float,
-        outer_warmup: int | Literal["auto"],
-        compression: Compression,
-        weight: float,
-        offload: bool | Literal["auto"],
+        make: Callable[[_core.Group], Any],
         on_round: Callable[[Any], object] | None,
         group: Group | None,
     ) -> None:
         if on_round is not None and not callable(on_round):
             raise TypeError(f"on_round must be a function, not {on_round!r}")
-        if not isinstance(compression, str):
-            raise TypeError(f"compression must be a name, such as 'none', not {compression!r}")
-        if offload != "auto" and not isinstance(offload, bool):
-            raise TypeError(f"offload must be True, False or 'auto', not {offload!r}")
-        settings = (
-            _whole_number("sync_every", sync_every),
-            float(outer_lr),
-            float(outer_momentum),
-            None if outer_warmup == "auto" else _whole_number("outer_warmup", outer_warmup),
-            compression,
-            float(weight),
-            None if offload == "auto" else offload,
-        )
         self.group = group if group is not None else connect()
-        self._core = _core.DiLoCo(self.group._core, *settings)
+        self._core = make(self.group._core)
         self._on_round = on_round
         self._entered = False
 
@@ -96,9 +82,9 @@ class Run(ABC):
     def _written(self) -> None:
         """The core has written to that memory."""
 
-    @abstractmethod
     def _repair(self) -> None:
         """This peer's update was not finite, or too large."""
+        return
 
     def _after_round(self) -> None:
         if self._on_round is not None:
@@ -109,7 +95,7 @@ class Run(ABC):
             raise Error("a run can be entered only once; make a new one")
         self._entered = True
         callbacks = self._locate, self._written, self._repair, self._after_round
-        self._core.join(self._names(), *map(_weakly, callbacks))
+        self._core.join(self._names(), *map(weakly, callbacks))
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
@@ -120,7 +106,7 @@ class Run(ABC):
 
     def steps(self, total: int) -> Iterator[int]:
         """Counts from where the run stands up to `total`."""
-        total = _whole_number("total", total)
+        total = whole_number("total", total)
         while (step := self._core.next_step(total)) is not None:
             yield step
 
@@ -131,12 +117,8 @@ class Run(ABC):
 
     @contextlib.contextmanager
     def shared(self) -> Iterator[None]:
-        """Swaps the last committed model in, to evaluate or save it, then restores local work."""
-        self._core.swap_in_shared()
-        try:
-            yield
-        finally:
-            self._core.swap_out_shared()
+        """Inside it the model is the last committed one, to evaluate or save."""
+        yield
 
     def stop(self) -> None:
         """Ends `steps` at its next pass. Safe on any thread, and in a signal handler."""
@@ -172,5 +154,46 @@ class Run(ABC):
 
     @property
     def fingerprint(self) -> str:
-        """Names the bits of the shared model and the outer momentum."""
-        return f"{self._core.fingerprint:016x}"
+        """Names the bits of the shared model, and in DiLoCo of the outer momentum."""
+        return f"{self._core.fingerprint():016x}"
+
+
+class DiLoCoRun(Run):
+    """What DiLoCo adds in every framework."""
+
+    _core: _core.DiLoCo
+
+    def __init__(
+        self,
+        *,
+        sync_every: int,
+        outer_lr: float,
+        outer_momentum: float,
+        outer_warmup: int | Literal["auto"],
+        compression: Compression,
+        weight: float,
+        offload: bool | Literal["auto"],
+        on_round: Callable[[Any], object] | None,
+        group: Group | None,
+    ) -> None:
+        if offload != "auto" and not isinstance(offload, bool):
+            raise TypeError(f"offload must be True, False or 'auto', not {offload!r}")
+        settings = (
+            whole_number("sync_every", sync_every),
+            float(outer_lr),
+            float(outer_momentum),
+            None if outer_warmup == "auto" else whole_number("outer_warmup", outer_warmup),
+            check_compression(compression),
+            float(weight),
+            None if offload == "auto" else offload,
+        )
+        super().__init__(lambda core: _core.DiLoCo(core, *settings), on_round, group)
+
+    @contextlib.contextmanager
+    def shared(self) -> Iterator[None]:
+        """Swaps the last committed model in, to evaluate or save it, then restores local work."""
+        self._core.swap_in_shared()
+        try:
+            yield
+        finally:
+            self._core.swap_out_shared()

@@ -7,7 +7,7 @@
 
 #include <cstdint>
 
-#include "atoll/tensor.h"
+#include "atoll/call.h"
 
 namespace libatoll::python {
 
@@ -48,8 +48,15 @@ using Unlocked = nb::call_guard<WithoutGil>;
 
 /// Throws for a dtype, device or layout that the core does not take.
 TensorView view_of(const Array& array, Stream stream);
+std::vector<TensorView> views_of(const nb::list& arrays, Stream stream);
+/// Readies an array for a result. Filling a large new one in small pages takes longer than a
+/// collective does.
+void* destination(const TensorView& view);
+/// `allocate` takes each array's dtype and shape, the form and the rows, and gives the arrays and
+/// their stream. The caller keeps it and them alive.
+std::function<void(const Arrival&)> allocator(nb::handle allocate);
 
 void bind_group(nb::module_& module);
-void bind_diloco(nb::module_& module);
+void bind_runs(nb::module_& module);
 
 }  // namespace libatoll::python

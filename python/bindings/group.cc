@@ -5,7 +5,6 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
-#include <sys/mman.h>
 
 #include <algorithm>
 
@@ -19,49 +18,6 @@ using namespace nb::literals;
 void check_signals() {
   const auto lock = take_gil([] { return std::make_unique<nb::gil_scoped_acquire>(); });
   if (PyErr_CheckSignals() != 0) throw nb::python_error();
-}
-
-// Filling a large new array in small pages takes longer than the collective does.
-void* destination(const TensorView& view) {
-  constexpr std::size_t kHugePage = 2 << 20;
-  void* start = view.data;
-  std::size_t bytes = view.bytes();
-  if (view.place.on_host() && bytes >= 2 * kHugePage &&
-      std::align(kHugePage, kHugePage, start, bytes) != nullptr) {
-    ::madvise(start, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
-  }
-  return view.data;
-}
-
-std::vector<TensorView> views_of(const nb::list& arrays, Stream stream) {
-  std::vector<TensorView> views;
-  views.reserve(arrays.size());
-  for (const nb::handle array : arrays)
-    views.push_back(view_of(nb::cast<Array>(array, false), stream));
-  return views;
-}
-
-// The caller keeps `allocate` alive until the call is done. It takes each array's dtype and shape,
-// the form and the rows, and gives the arrays and their stream.
-auto allocator(nb::handle allocate) {
-  return [allocate](const Arrival& arrival) {
-    const auto lock = take_gil([] { return std::make_unique<nb::gil_scoped_acquire>(); });
-    nb::list wanted;
-    for (const TensorView& array : arrival.arrays) {
-      wanted.append(nb::make_tuple(to_string(array.dtype), array.shape));
-    }
-    const nb::object made = allocate(wanted, nb::bytes(arrival.form.data(), arrival.form.size()),
-                                     Shape(arrival.rows.begin(), arrival.rows.end()));
-    const auto views = views_of(nb::cast<nb::list>(made[0]), nb::cast<Stream>(made[1]));
-    for (std::size_t i = 0; i < arrival.arrays.size(); ++i) {
-      TensorView& array = arrival.arrays[i];
-      if (views.at(i).dtype != array.dtype || views[i].shape != array.shape) {
-        throw Error("the result does not fit the arrays that were made for it");
-      }
-      array.data = destination(views[i]);
-      array.place = views[i].place;
-    }
-  };
 }
 
 CallOptions options_of(std::string_view compression, std::optional<double> timeout,

@@ -12,9 +12,12 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Contact, addresses, fingerprint, host, local_
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Member, id, name, slot, contact)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Dealings, collectives, messages)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Position, view, sequence, with)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Lockstep, on, age, between_steps, holds_result_of, unused, order,
+                                   settings)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Lineup, unused, settings, order, trainers, weights, buffers)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Report, run, spec, fingerprint, usable, on_device, has_work,
                                    full, steps, cursor, weight, leaving, unsure, patient, stopped,
-                                   metrics, changed_buffers)
+                                   metrics, changed_buffers, lockstep)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Record, number, step, cursor, contributors, rejected, metrics)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Hello, version, secret, name, contact)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Enter, ticket, purpose, at, report)
@@ -30,7 +33,8 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(View, epoch, members, slots)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Halt, from, cause, peer, name, detail)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Begin, ticket, epoch, participants, weights, donor, fetchers,
                                    founding, number, full, changed_buffers, on_device, furthest)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Commit, ticket, epoch, run, record, counted, leader, released)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Commit, ticket, epoch, run, record, counted, leader, released,
+                                   lineup)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Dismissal, ticket, failure, reason)
 
 namespace {

@@ -60,12 +60,38 @@ struct Position {
 /// What peers must agree on to train together, as (name, value) in a fixed order.
 using Spec = std::vector<std::pair<std::string, std::string>>;
 
+/// What a peer of a data-parallel run adds to its report. Tensors go by their index among the
+/// trained ones.
+struct Lockstep {
+  bool on = false;
+  std::int64_t age = 0;        ///< The last round that its model has been through.
+  bool between_steps = false;  ///< Its optimizer has stepped since then.
+  /// It has made the step's exchange ahead of the round, among this many peers.
+  std::size_t holds_result_of = 0;
+  std::vector<std::uint32_t> unused;  ///< Ascending.
+  std::vector<std::uint32_t> order;   ///< In which its gradients came, if that is news.
+  std::string settings;
+};
+
+inline constexpr const char* kUnusableGradients =
+    "its gradients hold NaN or infinity, or are too large to add up";
+
+/// What a data-parallel commit says of its step, and of how the next is to go.
+struct Lineup {
+  std::vector<std::uint32_t> unused;  ///< By every contributor.
+  std::string settings;               ///< Of the peer that has been there longest, as is the order.
+  std::vector<std::uint32_t> order;
+  std::vector<PeerId> trainers;
+  std::vector<double> weights;
+  std::vector<std::uint32_t> buffers;  ///< Those that have ever changed.
+};
+
 /// Where a peer stands in training as it enters a round.
 struct Report {
   int run = -1;  ///< -1 asks to join a run, with `spec`.
   Spec spec;
   std::uint64_t fingerprint = 0;
-  bool usable = true;      ///< Its own model could found a run.
+  bool usable = true;      ///< Its own model could found a run; or its gradients are usable.
   bool on_device = false;  ///< It would exchange through NCCL.
   bool has_work = false;
   bool full = false;  ///< It took all the steps of a round.
@@ -78,6 +104,7 @@ struct Report {
   bool stopped = false;  ///< It leaves on request, before its end.
   std::map<std::string, double> metrics;
   std::vector<std::uint32_t> changed_buffers;
+  Lockstep lockstep;
 };
 
 /// A committed round.
@@ -212,6 +239,7 @@ struct Commit {
   bool counted = false;  ///< Somebody brought work, so the record is of a new round.
   PeerId leader = 0;
   bool released = false;  ///< The peer is no longer in the run.
+  Lineup lineup;
 };
 
 enum class Failure : std::uint8_t { error, mismatch, refused, timeout };

@@ -6,6 +6,8 @@
 #include <set>
 #include <utility>
 
+#include "base/running_mean.h"
+
 namespace libatoll::coordinator {
 
 std::vector<const Round::Participant*> Round::survivors() const {
@@ -112,7 +114,7 @@ bool Round::agreed() const {
 
 Record Round::record() const {
   Record record{progress_.round, progress_.step, progress_.cursor, {}, rejected_, {}};
-  std::map<std::string, int> counts;
+  std::map<std::string, RunningMean> means;
   for (const Participant& one : participants_) {
     if (one.weight > 0) record.contributors.push_back(one.name);
     if (!one.member || !(one.present || one.weight > 0)) continue;
@@ -122,12 +124,9 @@ Record Round::record() const {
     record.number = progress_.round + 1;
     record.step = std::max(record.step, progress_.step + one.report.steps);
     if (rejected_.contains(one.name)) continue;
-    for (const auto& [key, value] : one.report.metrics) {
-      double& mean = record.metrics[key];
-      const int count = ++counts[key];
-      mean += value / count - mean / count;  // In this form it cannot overflow.
-    }
+    for (const auto& [key, value] : one.report.metrics) means[key].add(value);
   }
+  for (const auto& [key, mean] : means) record.metrics[key] = mean.value;
   return record;
 }
 

@@ -28,6 +28,7 @@ class Round {
   /// Participants come in slot order.
   Round(std::vector<Participant> participants, const Progress& progress, bool founding)
       : participants_(std::move(participants)), progress_(progress), founding_(founding) {}
+  virtual ~Round() = default;
 
   /// Those still present.
   std::vector<const Participant*> survivors() const;
@@ -35,7 +36,7 @@ class Round {
   Epoch epoch() const { return epoch_; }
 
   /// Starts an attempt. Gives nothing if no survivor holds a state to give the others.
-  std::optional<Begin> attempt(Epoch epoch);
+  virtual std::optional<Begin> attempt(Epoch epoch);
   void vote(PeerId id, const Vote& vote);
   void drop(PeerId id);
 
@@ -45,10 +46,10 @@ class Round {
   bool needs_attempt() const { return epoch_ == 0 || interrupted_; }
   /// Its number is the last round's if nobody brought work.
   Record record() const;
+  virtual Lineup lineup() const { return {}; }
 
- private:
+ protected:
   Participant* find(PeerId id);
-  Participant* choose_donor();
 
   std::vector<Participant> participants_;
   Progress progress_;
@@ -56,6 +57,9 @@ class Round {
   Epoch epoch_ = 0;
   bool interrupted_ = false;
   std::map<std::string, std::string> rejected_;
+
+ private:
+  Participant* choose_donor();
 };
 
 /// Names the first difference, or gives nothing if there is none.

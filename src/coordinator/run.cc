@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "coordinator/lockstep_round.h"
+
 namespace libatoll::coordinator {
 namespace {
 
@@ -130,13 +132,20 @@ bool Run::waits_for_latecomers(const std::vector<PeerId>& entrants) {
 }
 
 void Run::open_round(const std::vector<PeerId>& entrants) {
+  lockstep_ = report(entrants.front()).lockstep.on;
+  const bool open_to_all = !lockstep_ || std::ranges::all_of(members_, [this](PeerId id) {
+    return LockstepRound::admits_newcomers(report(id));
+  });
   std::vector<Round::Participant> participants;
   for (const PeerId id : entrants) {
+    if (!open_to_all && !members_.contains(id)) continue;
     roster_.at(id).entry->report.spec.clear();
     participants.push_back({id, roster_.name(id), report(id), members_.contains(id)});
   }
   const bool founding = !alive();
-  round_.emplace(std::move(participants), progress(), founding);
+  round_ = lockstep_
+               ? std::make_unique<LockstepRound>(std::move(participants), progress(), founding)
+               : std::make_unique<Round>(std::move(participants), progress(), founding);
 }
 
 void Run::attempt() {
@@ -157,11 +166,12 @@ void Run::attempt() {
   std::vector<PeerId> newcomers = roster_.waiting();
   newcomers.insert(newcomers.end(), ids.begin(), ids.end());
   roster_.refresh(newcomers);
-  for (const PeerId id : ids) roster_.begin(id, *begin);
+  for (const PeerId id : begin->participants) roster_.begin(id, *begin);
 }
 
 void Run::commit() {
-  const Round round = *std::exchange(round_, std::nullopt);
+  const std::unique_ptr<const Round> last = std::move(round_);
+  const Round& round = *last;
   const auto survivors = round.survivors();
   const Record record = round.record();
 
@@ -195,24 +205,27 @@ void Run::commit() {
   if (round.founding()) {
     output_.notes.push_back(
         {false, fmt::format("the run starts, with {} peers", survivors.size())});
-  } else if (counted) {
+  } else if (counted && !lockstep_) {
     output_.notes.push_back(
         {false, fmt::format("round {} committed at step {}, from {} of {} peers", record.number,
                             record.step, record.contributors.size(), survivors.size())});
   }
+  // A data-parallel step must not wait for a disk. It is enough to know that the run has begun.
+  output_.store |= !lockstep_ || !progress().begun() || members_.empty();
   progress() = {record.number, record.step, record.cursor, members_.empty() && reached_end};
-  output_.store = true;
   patience_ = Patience::unused;
   if (finished()) newest_at_finish_ = roster_.peers().rbegin()->first;
 
   roster_.refresh();
+  const Lineup lineup = round.lineup();
   for (const auto* one : survivors) {
     roster_.commit(one->id, {.epoch = round.epoch(),
                              .run = index_,
                              .record = record,
                              .counted = counted,
                              .leader = leader_,
-                             .released = !members_.contains(one->id)});
+                             .released = !members_.contains(one->id),
+                             .lineup = lineup});
   }
 }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <optional>
+#include <memory>
 #include <set>
 #include <vector>
 
@@ -19,7 +19,7 @@ class Run {
   /// Somebody holds its state.
   bool alive() const { return !members_.empty() || round_; }
   bool finished() const { return progress().finished; }
-  bool open() const { return round_.has_value(); }
+  bool open() const { return round_ != nullptr; }
   bool has_member(PeerId id) const { return members_.contains(id); }
   /// Whether a peer that asks to train means this run, if it means no earlier one.
   bool takes(PeerId id) const;
@@ -58,7 +58,8 @@ class Run {
   PeerId leader_ = 0;
   PeerId newest_at_finish_ = 0;
   enum class Patience { unused, running, spent } patience_ = Patience::unused;
-  std::optional<Round> round_;
+  bool lockstep_ = false;
+  std::unique_ptr<Round> round_;
 };
 
 }  // namespace libatoll::coordinator

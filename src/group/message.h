@@ -21,6 +21,7 @@ class Contents {
 
   void download() { copy(false); }
   void upload() { copy(true); }
+  Parcel& parcel() { return parcel_; }
   bool finished() const { return next_ == pieces_.size(); }
   const Parcel::Piece& piece() const { return pieces_[next_]; }
   const std::byte* read(std::byte* room) { return parcel_.read(pieces_[next_++], room); }

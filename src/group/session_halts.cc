@@ -57,11 +57,14 @@ bool Session::applies(const Halt& halt, const Team& team) const {
           halt.from.sequence + dealings_of(halt).collectives <= sequence_with(halt.peer));
 }
 
-// A peer that heals after a loss is not at fault, and the caller should do as it does.
+// A peer that heals after a loss or a timeout is not at fault, and the caller should do as it does.
 void Session::raise_entered(const Halt& halt, std::string_view doing) const {
   std::vector<const Halt*> losses;
   for (const Halt& other : halts_) {
     if (other.cause == Cause::died) losses.push_back(&other);
+  }
+  for (const Halt* other = halts_.data(); other != &halt && losses.empty(); ++other) {
+    if (other->cause == Cause::abandoned) losses.push_back(other);
   }
   if (!losses.empty()) throw_lost(losses);
   throw Mismatch(log::printable(fmt::format("{} {}: {} waits for it in {}", welcome_.name,

@@ -33,6 +33,26 @@ bool same(std::span<const std::byte> a, std::span<const std::byte> b) {
 
 }  // namespace
 
+// Divides by the largest first, so that the sum cannot overflow.
+std::vector<double> shares_of(std::vector<double> weights) {
+  const double largest = std::ranges::max(weights);
+  double sum = 0;
+  for (double& weight : weights) sum += weight /= largest;
+  for (double& weight : weights) weight /= sum;
+  return weights;
+}
+
+void Buffers::rebind(std::vector<TensorView> views) {
+  const auto alike = [](const TensorView& a, const TensorView& b) {
+    return a.dtype == b.dtype && a.shape == b.shape;
+  };
+  if (!std::ranges::equal(views, views_, alike)) {
+    throw std::invalid_argument(
+        "the model's buffers have changed in number, dtype or shape since it joined the run");
+  }
+  bind(std::move(views));
+}
+
 void Buffers::read(Bytes& into) const {
   into.resize(offsets_.back());
   for (std::size_t i = 0; i < views_.size(); ++i) {
@@ -90,19 +110,19 @@ bool Buffers::changes_are_finite() const {
   return true;
 }
 
-void Buffers::exchange(Wire& wire, const coordinator::Begin& begin,
-                       std::span<const double> weights) {
+void Buffers::exchange(Wire& wire, std::span<const std::uint32_t> changed, std::size_t source,
+                       std::span<const double> shares) {
   result_.clear();
-  if (begin.changed_buffers.empty()) return;
+  if (changed.empty()) return;
   std::vector<std::uint32_t> floating;
   std::vector<std::uint32_t> whole;
-  for (const std::uint32_t index : begin.changed_buffers) {
+  for (const std::uint32_t index : changed) {
     if (index >= views_.size()) throw Error("a peer named a buffer that the model does not have");
     (is_floating(views_[index].dtype) ? floating : whole).push_back(index);
   }
   result_ = shared_;
-  average(wire, floating, weights);
-  copy_from(wire, whole, wire.rank_of(begin.furthest));
+  average(wire, floating, shares);
+  copy_from(wire, whole, source);
 }
 
 // In float64, the mean of equal float32 values rounds back to that value.

@@ -9,6 +9,9 @@
 
 namespace libatoll::training {
 
+/// Weights as parts of one. At least one is positive.
+std::vector<double> shares_of(std::vector<double> weights);
+
 /// A model's buffers, such as running statistics, and their shared copy.
 ///
 /// They travel as values, exact, and only in rounds in which some peer changed them. As compressed
@@ -19,6 +22,9 @@ class Buffers {
 
   void bind(std::vector<TensorView> views) { views_ = std::move(views); }
 
+  /// The same for the buffers that were captured. Throws std::invalid_argument if they are others.
+  void rebind(std::vector<TensorView> views);
+
   void capture();
   void restore() { write(shared_); }
   void swap_in();
@@ -28,8 +34,11 @@ class Buffers {
   std::vector<std::uint32_t> collect();
   /// Whether the values that changed are finite. One that always was infinite is a constant.
   bool changes_are_finite() const;
-  /// Agrees on the new values of the buffers that `begin` names. `weights` sum to 1, by rank.
-  void exchange(Wire& wire, const coordinator::Begin& begin, std::span<const double> weights);
+  /// Agrees on the new values of the `changed` buffers. Those that are not floating come from rank
+  /// `source`. `shares` sum to 1, by rank.
+  void exchange(Wire& wire, std::span<const std::uint32_t> changed, std::size_t source,
+                std::span<const double> shares);
+  void forget_result() { result_.clear(); }
   /// Makes what was exchanged the shared copy, and writes that to the buffers.
   void apply();
 

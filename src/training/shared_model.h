@@ -6,6 +6,8 @@
 #include "kernels/replica.h"
 #include "training/buffers.h"
 #include "training/frozen.h"
+#include "training/member.h"
+#include "training/tensors.h"
 
 namespace libatoll::training {
 
@@ -16,8 +18,7 @@ class SharedModel {
   /// Starts as a copy of the caller's model. Throws std::invalid_argument.
   SharedModel(Model model, const DiLoCoOptions& options, Session& session);
 
-  /// Adds each tensor's name, role, dtype and shape.
-  void describe(coordinator::Spec& spec) const;
+  void describe(coordinator::Spec& spec) const { tensors_.describe(spec); }
   bool usable() const { return usable_; }
   bool wants_nccl() { return replica_->on_device() != nullptr && links_.wanted(trained_[0].place); }
   std::uint64_t fingerprint();
@@ -28,16 +29,12 @@ class SharedModel {
   std::vector<std::uint32_t> collect() { return buffers_.collect(); }
   bool parameters_moved() { return replica_->moved(); }
 
-  struct Ballot {
-    coordinator::Outcome outcome = coordinator::Outcome::ok;
-    std::string reason;
-  };
   /// Gives or fetches the state as `begin` says, exchanges the updates, and says how to vote.
   Ballot attempt(Wire& wire, const coordinator::Begin& begin, const kernels::OuterStep& step);
   /// Applies the last attempt's result, if it has one, and writes the shared model to the tensors.
   void commit();
   /// Lets the caller reset its optimizer.
-  void repair() const;
+  void repair() const { tensors_.repair(); }
 
   void swap_in();
   void swap_out();
@@ -46,10 +43,9 @@ class SharedModel {
   void bind();
   void capture();
   void transfer_state(Wire& wire, const coordinator::Begin& begin);
-  void written() const;
 
   DeviceLinks& links_;
-  Model model_;
+  Tensors tensors_;
   std::vector<TensorView> trained_;
   std::unique_ptr<kernels::Replica> replica_;
   Buffers buffers_;

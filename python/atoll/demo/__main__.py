@@ -24,7 +24,7 @@ def at_least(minimum: int) -> Callable[[str], int]:
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="atoll demo",
-        description="Train a small byte-level transformer with DiLoCo, on peers on this machine.",
+        description="Train a small byte-level transformer on peers on this machine.",
         epilog=f"The training script is yours to copy: {Path(__file__).with_name('train.py')}",
         allow_abbrev=False,
     )
@@ -35,6 +35,12 @@ def make_parser() -> argparse.ArgumentParser:
         default=4,
         metavar="N",
         help="peers to start; 1 is a plain training loop, to compare with (default: 4)",
+    )
+    add(
+        "--strategy",
+        choices=["diloco", "data-parallel"],
+        default="diloco",
+        help="sync the model every 50 steps, or the gradients in every step (default: diloco)",
     )
     add(
         "--data",
@@ -105,10 +111,10 @@ def main() -> int:
 
     steps = args.steps or train.STEPS
     command = [find_program(), "launch", "-n", str(args.peers), train.__file__]
-    command += [f"--steps={steps}", f"--out={args.out}"]
+    command += [f"--steps={steps}", f"--out={args.out}", f"--strategy={args.strategy}"]
     if args.data is not None:
         command.append(f"--data={args.data}")
-    if args.peers == 1:
+    if args.peers == 1 and args.strategy == "diloco":
         command.append("--baseline")
     print(f"Training on {source}: --peers {args.peers}, --steps {steps}", flush=True)
     if args.kill:

@@ -1,4 +1,4 @@
-"""Train a byte-level transformer on text with DiLoCo.
+"""Train a byte-level transformer on text, with DiLoCo or data parallel.
 
 python train.py --data book.txt             # alone
 atoll launch -n 4 train.py --data book.txt  # four peers
@@ -129,7 +129,7 @@ class Progress:
     bytes_sent: int = 0
     bytes_if_every_step: int = 0
 
-    def __call__(self, run: atoll.torch.DiLoCo) -> None:
+    def __call__(self, run: atoll.torch.DiLoCo | atoll.torch.DataParallel) -> None:
         last = run.last_round
         assert last is not None
         peers = run.group.size
@@ -149,7 +149,9 @@ class Progress:
         self.step = last.step
 
 
-def train(group: atoll.Group, data: Path | None, steps: int, out: Path, baseline: bool) -> None:
+def train(
+    group: atoll.Group, data: Path | None, steps: int, out: Path, strategy: str, baseline: bool
+) -> None:
     device = torch.device("cpu")
     if torch.cuda.is_available():
         device = torch.device("cuda", group.local_rank % torch.cuda.device_count())
@@ -169,15 +171,18 @@ def train(group: atoll.Group, data: Path | None, steps: int, out: Path, baseline
     first_loss = model.evaluate(held_out)
     progress = Progress(model, held_out, steps)
 
-    with atoll.torch.DiLoCo(
-        model, optimizer, sync_every=sync_every, scheduler=scheduler, on_round=progress, **outer
+    shared: dict[str, Any] = {"scheduler": scheduler, "on_round": progress}
+    with (
+        atoll.torch.DiLoCo(model, optimizer, sync_every=sync_every, **shared, **outer)
+        if strategy == "diloco"
+        else atoll.torch.DataParallel(model, optimizer, **shared)
     ) as run:
         shard = passages[run.slot :: run.slots]
         torch.manual_seed(run.slot)
         for _ in run.steps(steps):
             loss = model.loss(shard[torch.randint(len(shard), (BATCH,))].to(device))
-            loss.backward()  # type: ignore[no-untyped-call]
             run.log(loss=loss)
+            loss.backward()  # type: ignore[no-untyped-call]
             optimizer.step()
             optimizer.zero_grad()
             scheduler.step()
@@ -197,7 +202,8 @@ def train(group: atoll.Group, data: Path | None, steps: int, out: Path, baseline
         "first_loss": first_loss,
         "final_loss": final_loss,
         "steps": progress.step,
-        "sync_every": sync_every,
+        "strategy": strategy,
+        "sync_every": sync_every if strategy == "diloco" else 1,
         "parameters": sum(p.numel() for p in model.parameters()),
         "peers": len(digests),
         "sha256": [bytes(row).hex() for row in digests.tolist()],
@@ -213,7 +219,7 @@ def train(group: atoll.Group, data: Path | None, steps: int, out: Path, baseline
     for line in harmless(model.write(held_out[0, :16], 300)).split("\n"):
         print(f"  | {line}")
     print(f"held-out loss went from {first_loss:.3f} to {final_loss:.3f} nats a byte")
-    if progress.bytes_if_every_step:
+    if progress.bytes_if_every_step and strategy == "diloco":
         print(
             f"sent {progress.bytes_sent / 1e6:,.1f} MB; syncing float32 gradients every step "
             f"would have sent {progress.bytes_if_every_step / 1e6:,.1f} MB"
@@ -224,7 +230,8 @@ def train(group: atoll.Group, data: Path | None, steps: int, out: Path, baseline
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Train a byte-level transformer with DiLoCo.")
+    parser = argparse.ArgumentParser(description="Train a byte-level transformer.")
+    parser.add_argument("--strategy", choices=["diloco", "data-parallel"], default="diloco")
     parser.add_argument("--data", type=Path, help="text file or folder (default: Python's source)")
     parser.add_argument("--steps", type=int, default=STEPS, help="optimizer steps on each peer")
     parser.add_argument("--out", type=Path, default=Path("atoll-demo"), help="folder for results")
@@ -232,8 +239,10 @@ def main() -> None:
     args = parser.parse_args()
     if args.steps < 1:
         parser.error("--steps must be at least 1")
+    if args.baseline and args.strategy != "diloco":
+        parser.error("--baseline is for --strategy diloco")
     with atoll.connect() as group:
-        train(group, args.data, args.steps, args.out, args.baseline)
+        train(group, args.data, args.steps, args.out, args.strategy, args.baseline)
 
 
 if __name__ == "__main__":

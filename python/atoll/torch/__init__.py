@@ -1,5 +1,6 @@
 """Atoll for PyTorch."""
 
+from atoll.torch.data_parallel import DataParallel
 from atoll.torch.diloco import DiLoCo
 
-__all__ = ["DiLoCo"]
+__all__ = ["DataParallel", "DiLoCo"]

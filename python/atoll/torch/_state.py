@@ -20,11 +20,22 @@ class _Entry:
     find: Callable[[], torch.Tensor]
 
 
+def _identity(tensor: torch.Tensor) -> object:
+    if tensor.layout is not torch.strided or not tensor.data_ptr():
+        return id(tensor)
+    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+
+
 class ModelState:
     """What `state_dict()` would save, and any other tensor that the optimizers train. Tied tensors
     count once."""
 
-    def __init__(self, model: torch.nn.Module, optimizers: Sequence[torch.optim.Optimizer]) -> None:
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        optimizers: Sequence[torch.optim.Optimizer],
+        identity: Callable[[torch.Tensor], object] = _identity,
+    ) -> None:
         self._optimizers = optimizers
         self._entries: list[_Entry] = []
         self._located: list[tuple[torch.Tensor, torch.Tensor]] = []
@@ -33,27 +44,48 @@ class ModelState:
             tensor = entry.find()
             if torch.nn.parameter.is_lazy(tensor):
                 raise ValueError(f"{entry.name} is lazy; run one batch through the model first")
-            first = seen.setdefault(_identity(tensor), entry)
+            first = seen.setdefault(identity(tensor), entry)
             if first is entry:
                 self._entries.append(entry)
             elif entry.role == Role.trained:
                 first.role = Role.trained
+        self._buffers = [entry for entry in self._entries if entry.role == Role.buffer]
+        self._frozen = [entry for entry in self._entries if entry.role == Role.frozen]
+        self.has_buffers = bool(self._buffers)
+        self._optimized = list(map(id, _parameters(optimizers)))
 
     def names(self) -> list[tuple[str, Role]]:
         return [(entry.name, entry.role) for entry in self._entries]
 
-    def locate(self) -> list[tuple[Any, int]]:
-        self._located = []
-        exported = []
-        streams: dict[int, int] = {}
-        found = [entry.find() for entry in self._entries]
-        self._refuse_new_parameters(found)
-        for entry, tensor in zip(self._entries, found, strict=True):
-            if tensor.requires_grad and entry.role == Role.frozen:
+    def trained(self) -> list[torch.Tensor]:
+        return [entry.find() for entry in self._entries if entry.role == Role.trained]
+
+    def check_roles(self) -> None:
+        """Raises if something is trained now that was not when the run began."""
+        if (optimized := list(map(id, _parameters(self._optimizers)))) != self._optimized:
+            self._refuse_new_parameters(self.trained())
+            self._optimized = optimized
+        for entry in self._frozen:
+            if entry.find().requires_grad:
                 raise Error(
                     f"{entry.name} was frozen when the run began and is trained now, so the peers "
                     "would drift apart. Enter the run with it unfrozen, and freeze it after that"
                 )
+
+    def locate(self) -> list[tuple[Any, int]]:
+        self.check_roles()
+        self._refuse_new_parameters(self.trained())
+        return self._export(self._entries)
+
+    def locate_buffers(self) -> list[tuple[Any, int]]:
+        return self._export(self._buffers)
+
+    def _export(self, entries: list[_Entry]) -> list[tuple[Any, int]]:
+        self._located = []
+        exported = []
+        streams: dict[int, int] = {}
+        for entry in entries:
+            tensor = entry.find()
             if tensor.is_complex():
                 tensor = torch.view_as_real(tensor.detach())
             elif tensor.dtype not in SUPPORTED and entry.role != Role.trained:
@@ -87,12 +119,6 @@ class ModelState:
                 TORCH.assign(tensor.detach()[once], dense[once])
         self._located = []
         torch.clear_autocast_cache()
-
-
-def _identity(tensor: torch.Tensor) -> object:
-    if tensor.layout is not torch.strided or not tensor.data_ptr():
-        return id(tensor)
-    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
 
 def _walk(model: torch.nn.Module, optimizers: Sequence[torch.optim.Optimizer]) -> Iterator[_Entry]:

@@ -1,0 +1,122 @@
+"""What every strategy does in a PyTorch training loop."""
+
+from collections.abc import Sequence
+from typing import Any, SupportsFloat, TypeVar
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torch.utils.hooks import RemovableHandle
+
+from atoll._core import Role
+from atoll.run import Run
+from atoll.torch._scheduler import SchedulerClock
+from atoll.torch._state import ModelState
+
+T = TypeVar("T")
+
+# Values logged from a GPU are read once a round, or this many at a time.
+_MOST_UNREAD = 4096
+MOST_SCHEDULERS = 64
+
+
+class TorchRun(Run):
+    """Counts the optimizers' steps, and keeps the schedulers on them.
+
+    With several optimizers, a step is over when each has stepped, or when one steps again.
+    """
+
+    _state: ModelState
+
+    def _take_loop(
+        self,
+        model: torch.nn.Module,
+        optimizer: Optimizer | Sequence[Optimizer],
+        scheduler: LRScheduler | Sequence[LRScheduler] | None,
+    ) -> None:
+        if not isinstance(model, torch.nn.Module):
+            raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+        self._model = model
+        self._optimizers = _listed("optimizer", optimizer, Optimizer)
+        self._schedulers = _listed("scheduler", scheduler, LRScheduler) if scheduler else []
+        if any(isinstance(one, ReduceLROnPlateau) for one in self._schedulers):
+            raise TypeError("ReduceLROnPlateau follows a metric, not the run's step; leave it out")
+        if len(self._schedulers) > MOST_SCHEDULERS:
+            raise ValueError(f"scheduler= takes at most {MOST_SCHEDULERS} schedulers")
+        self._hooks: list[RemovableHandle] = []
+        self._clocks: list[SchedulerClock] = []
+        self._stepping: set[Optimizer] = set()
+        self._stepped: set[Optimizer] = set()
+        self._unread: list[tuple[str, torch.Tensor]] = []
+
+    def _watch_loop(self, starts: Sequence[int]) -> None:
+        """Once this peer has joined. `starts` says where the schedulers stood at step 0."""
+        try:
+            self._clocks = [
+                SchedulerClock(scheduler, start, self._core.step_count)
+                for scheduler, start in zip(self._schedulers, starts, strict=False)
+            ]
+        except BaseException:
+            self._core.abandon()
+            raise
+        for optimizer in self._optimizers:
+            self._hooks.append(optimizer.register_step_pre_hook(self._before_step))
+            self._hooks.append(optimizer.register_step_post_hook(self._after_step))
+
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
+        super().__exit__(kind, *details)
+
+    def log(self, **metrics: SupportsFloat) -> None:
+        """Adds to the means in `last_round.metrics`, without waiting for the GPU."""
+        for key, value in metrics.items():
+            if not isinstance(value, torch.Tensor):
+                self._core.log(key, float(value))
+            elif value.is_cpu or value.numel() != 1:
+                self._core.log(key, value.item())
+            else:
+                self._unread.append((key, value.detach().clone()))
+        if len(self._unread) >= _MOST_UNREAD:
+            self._read_metrics()
+
+    def _read_metrics(self) -> None:
+        unread, self._unread = self._unread, []
+        for key, value in unread:
+            self._core.log(key, value.item())
+
+    def _keep_time(self) -> None:
+        for clock in self._clocks:
+            clock.keep_up(self._core.step_count)
+
+    def _before_step(self, optimizer: Optimizer, *_: Any) -> None:
+        self._stepping.add(optimizer)
+        self._keep_time()
+
+    def _after_step(self, optimizer: Optimizer, *_: object) -> None:
+        # An optimizer that calls its base class's step() runs the hooks twice.
+        if optimizer not in self._stepping:
+            return
+        self._stepping.remove(optimizer)
+        again = optimizer in self._stepped
+        self._stepped.add(optimizer)
+        if again or len(self._stepped) == len(self._optimizers):
+            self._stepped = {optimizer} if again else set()
+            self._core.step()
+
+    def _names(self) -> list[tuple[str, Role]]:
+        return self._state.names()
+
+    def _locate(self) -> list[tuple[Any, int]]:
+        self._read_metrics()
+        return self._state.locate()
+
+    def _written(self) -> None:
+        self._state.written()
+
+
+def _listed(name: str, value: T | Sequence[T], kind: type[T]) -> list[T]:
+    values = list(dict.fromkeys(value)) if isinstance(value, Sequence) else [value]
+    if not values or not all(isinstance(one, kind) for one in values):
+        raise TypeError(f"{name} must be a PyTorch {kind.__name__} or a list of them")
+    return values

@@ -1,0 +1,157 @@
+"""Synchronous data parallel for a PyTorch training loop."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from atoll import _core
+from atoll.group import Compression, Group
+from atoll.run import check_compression, weakly, whole_number
+from atoll.torch._gradients import Gradients, sparse_among
+from atoll.torch._handover import Handover, scalers_in_use
+from atoll.torch._loop import TorchRun
+from atoll.torch._state import ModelState
+from atoll.torch._tensors import side_stream
+
+_queue_callback = torch.autograd.Variable._execution_engine.queue_callback
+
+
+class DataParallel(TorchRun):
+    """Makes every `backward()` leave the peers' mean gradients.
+
+        with atoll.torch.DataParallel(model, optimizer) as run:
+            for step in run.steps(10_000):
+                ...
+                loss.backward()
+                optimizer.step()
+
+    Gradients travel in buckets while the pass still runs. It returns once all survivors have them.
+    """
+
+    _core: _core.DataParallel
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        optimizer: Optimizer | Sequence[Optimizer],
+        *,
+        compression: Compression = "none",
+        bucket_bytes: int | None = None,
+        weight: float = 1.0,
+        scheduler: LRScheduler | Sequence[LRScheduler] | None = None,
+        on_round: Callable[["DataParallel"], object] | None = None,
+        group: Group | None = None,
+    ) -> None:
+        self._take_loop(model, optimizer, scheduler)
+        if bucket_bytes is not None and whole_number("bucket_bytes", bucket_bytes) < 1:
+            raise ValueError(f"bucket_bytes must be at least 1, and it is {bucket_bytes}")
+        settings = check_compression(compression), bucket_bytes, float(weight)
+        super().__init__(lambda core: _core.DataParallel(core, *settings), on_round, group)
+        self._handover = Handover(self._optimizers, bool(self._schedulers))
+        self._syncing = True
+        self._pass = -1  # The backward pass whose end is awaited.
+        self._unsynced = False
+        self._fresh: set[Optimizer] = set()  # Those that have not stepped since the last mean.
+        self._scaled: bool | None = None
+
+    def __enter__(self) -> "DataParallel":
+        if self._entered:
+            super().__enter__()
+        # Parameters that only share their memory each have a gradient.
+        self._state = ModelState(self._model, self._optimizers, identity=id)
+        if not (parameters := self._state.trained()):
+            raise ValueError("no parameter requires a gradient, so there is nothing to train")
+        sparse = sparse_among(self._model, parameters)
+        first = parameters[0]
+        stream = side_stream(first.device).cuda_stream if first.is_cuda else 0
+        callbacks = self._save, self._handover.allocate, self._handover.load, self._loss_is_scaled
+        self._core.prepare(sparse, stream, *map(weakly, callbacks))
+        self._gradients = Gradients(self._core, parameters, sparse)
+        super().__enter__()
+
+        epochs = self._handover.epochs or self._epochs()
+        self._watch_loop([epoch - self._core.step_count for epoch in epochs])
+        self._handover.release()
+        for index, parameter in enumerate(parameters):
+            hook = partial(self._on_gradient, index)
+            self._hooks.append(parameter.register_post_accumulate_grad_hook(hook))
+        return self
+
+    @contextlib.contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Backward passes inside only add to this peer's gradients. The next one averages them."""
+        before, self._syncing = self._syncing, False
+        try:
+            yield
+        finally:
+            self._syncing = before
+
+    def _on_gradient(self, index: int, _: torch.Tensor) -> None:
+        self._unsynced = True
+        if not self._syncing:
+            return
+        if (running := torch._C._current_graph_task_id()) != self._pass:
+            self._pass = running
+            _queue_callback(self._end_of_pass)
+            self._open_step()
+        self._gradients.give(index)
+
+    def _open_step(self) -> None:
+        if not self._gradients.given and self._state.has_buffers:
+            self._core.locate_buffers(self._state.locate_buffers())
+
+    def _end_of_pass(self) -> None:
+        # A reentrant checkpoint runs a pass of its own, inside a node of the one that counts.
+        if (node := torch._C._current_autograd_node()) is not None:
+
+            def after_node(*_: object) -> None:
+                hook.remove()
+                _queue_callback(self._end_of_pass)
+
+            hook = node.register_hook(after_node)
+        elif self._unsynced:
+            self._average()
+
+    def _average(self) -> None:
+        self._open_step()
+        self._state.check_roles()
+        self._keep_time()
+        self._read_metrics()
+        rates = [
+            group["lr"]
+            for optimizer in self._optimizers
+            for group in optimizer.param_groups
+            if isinstance(group.get("lr"), int | float)
+        ]
+        self._gradients.average(f"lr={', '.join(f'{rate:.9g}' for rate in rates)}")
+        self._state.written()
+        self._handover.release()
+        self._unsynced = False
+        self._fresh = set(self._optimizers)
+
+    def _before_step(self, optimizer: Optimizer, *call: Any) -> None:
+        arguments, keywords = call
+        has_closure = any(map(callable, [*arguments[1:], *keywords.values()]))
+        # Gradients that were set by hand or left by no_sync(), or the lack of any, count too.
+        if optimizer not in self._stepping and not has_closure:
+            if self._unsynced or optimizer not in self._fresh:
+                self._average()
+            self._fresh.discard(optimizer)
+        super()._before_step(optimizer)
+
+    def _epochs(self) -> list[int]:
+        self._keep_time()
+        return [scheduler.last_epoch for scheduler in self._schedulers]
+
+    def _save(self) -> tuple[str, list[tuple[Any, int]]]:
+        return self._handover.save(self._epochs(), trained=bool(self._hooks))
+
+    def _loss_is_scaled(self) -> bool:
+        if self._scaled is None:
+            self._scaled = bool(scalers_in_use())
+        return self._scaled

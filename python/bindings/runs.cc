@@ -1,0 +1,242 @@
+#include <nanobind/stl/function.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include "atoll/data_parallel.h"
+#include "atoll/diloco.h"
+#include "bindings.h"
+
+namespace libatoll::python {
+namespace {
+
+using namespace nb::literals;
+using Callback = std::function<void()>;
+using Names = std::vector<std::pair<std::string, Role>>;
+
+// Python sees the run from the first on_round on, which comes while it is still being made. The
+// garbage collector must never commit a round.
+class AnyRun {
+ public:
+  explicit AnyRun(Group group) : group_(std::move(group)) {}
+  ~AnyRun() {  // NOLINT(bugprone-exception-escape)
+    if (owned_) owned_->abandon();
+  }
+  AnyRun(const AnyRun&) = delete;
+  AnyRun& operator=(const AnyRun&) = delete;
+
+  Run& get() const {
+    if (visible_ == nullptr) throw Error("the run has not started; enter its `with` block first");
+    return *visible_;
+  }
+
+ protected:
+  template <class Strategy, class Options>
+  void open(Model model, Options options, Callback on_round) {
+    options.on_round = [this, on_round = std::move(on_round)](Strategy& run) {
+      visible_ = &run;
+      on_round();
+    };
+    const WithoutGil unlocked;
+    try {
+      owned_ = std::make_unique<Strategy>(group_, std::move(model), std::move(options));
+    } catch (...) {
+      visible_ = nullptr;
+      throw;
+    }
+    visible_ = owned_.get();
+  }
+
+ private:
+  Group group_;
+  std::unique_ptr<Run> owned_;
+  Run* visible_ = nullptr;
+};
+
+// They are pairs of an array and its stream.
+std::vector<TensorView> located(const nb::list& pairs) {
+  std::vector<TensorView> views;
+  for (const nb::handle pair : pairs) {
+    views.push_back(view_of(nb::cast<Array>(pair[0], false), nb::cast<Stream>(pair[1])));
+  }
+  return views;
+}
+
+// `locate` gives a pair for each name, and keeps the arrays alive until `written`.
+Model model_of(const Names& names, const nb::callable& locate, Callback written, Callback repair) {
+  Model model{.written = std::move(written), .repair = std::move(repair)};
+  model.locate = [locate = nb::cast<std::function<nb::list()>>(locate)] {
+    const nb::gil_scoped_acquire lock;
+    return located(locate());
+  };
+  const std::vector<TensorView> views = model.locate();
+  for (const auto& [name, role] : names) {
+    model.tensors.push_back({name, views.at(model.tensors.size()), role});
+  }
+  return model;
+}
+
+template <class Strategy, class Options>
+class Wrapped : public AnyRun {
+ public:
+  Wrapped(Group group, Options options) : AnyRun(std::move(group)), options_(std::move(options)) {}
+
+  void join(const Names& names, const nb::callable& locate, Callback written, Callback repair,
+            Callback on_round) {
+    open<Strategy>(model_of(names, locate, std::move(written), std::move(repair)), options_,
+                   std::move(on_round));
+  }
+  Options& options() { return options_; }
+
+ private:
+  Options options_;
+};
+using WrappedDiLoCo = Wrapped<DiLoCo, DiLoCoOptions>;
+using WrappedDataParallel = Wrapped<DataParallel, DataParallelOptions>;
+
+template <class Strategy, class Result, class... Args>
+auto on_run(Result (Strategy::*method)(Args...)) {
+  return [method](AnyRun& run, Args... args) {
+    return (static_cast<Strategy&>(run.get()).*method)(args...);
+  };
+}
+
+template <class Strategy, class Result>
+auto on_run(Result (Strategy::*method)() const) {
+  return [method](AnyRun& run) { return (static_cast<Strategy&>(run.get()).*method)(); };
+}
+
+void bind_diloco(nb::module_& module) {
+  nb::class_<WrappedDiLoCo, AnyRun>(module, "DiLoCo")
+      .def(
+          "__init__",
+          [](WrappedDiLoCo* run, const Group& group, std::int64_t sync_every, double outer_lr,
+             double outer_momentum, std::optional<std::int64_t> outer_warmup,
+             std::string_view compression, double weight, std::optional<bool> offload) {
+            new (run) WrappedDiLoCo(group, {sync_every,
+                                            outer_lr,
+                                            outer_momentum,
+                                            outer_warmup,
+                                            parse_compression(compression),
+                                            weight,
+                                            {},
+                                            offload});
+          },
+          "group"_a, "sync_every"_a, "outer_lr"_a, "outer_momentum"_a, "outer_warmup"_a.none(),
+          "compression"_a, "weight"_a, "offload"_a.none())
+      .def("join", &WrappedDiLoCo::join, "names"_a, "locate"_a, "written"_a, "repair"_a,
+           "on_round"_a)
+      .def("step", on_run(&DiLoCo::step), Unlocked())
+      .def("swap_in_shared", on_run(&DiLoCo::swap_in_shared), Unlocked())
+      .def("swap_out_shared", on_run(&DiLoCo::swap_out_shared), Unlocked())
+      .def("parameters_moved", on_run(&DiLoCo::parameters_moved), Unlocked())
+      .def("fingerprint", on_run(&DiLoCo::fingerprint));
+}
+
+// `save` gives a form and pairs, and `allocate` is as for a call. Both keep their arrays alive.
+void prepare(WrappedDataParallel& run, std::vector<std::size_t> sparse, Stream stream,
+             const nb::callable& save, const nb::callable& allocate, Callback load,
+             std::function<bool()> loss_is_scaled) {
+  DataParallelOptions& options = run.options();
+  options.sparse = std::move(sparse);
+  options.stream = reinterpret_cast<void*>(stream);  // NOLINT(performance-no-int-to-ptr)
+  options.save = [save = nb::cast<std::function<nb::tuple()>>(save)] {
+    const nb::gil_scoped_acquire lock;
+    const nb::tuple saved = save();
+    return ExtraState{nb::cast<std::string>(saved[0]), located(nb::cast<nb::list>(saved[1]))};
+  };
+  options.allocate = [held = nb::cast<Callback>(allocate),
+                      make = allocator(allocate)](const Arrival& arrival) { make(arrival); };
+  options.load = std::move(load);
+  options.loss_is_scaled = std::move(loss_is_scaled);
+}
+
+void bind_data_parallel(nb::module_& module) {
+  nb::class_<Averaged>(module, "Averaged")
+      .def_ro("usable", &Averaged::usable)
+      .def_ro("unused", &Averaged::unused)
+      .def_ro("rows", &Averaged::rows)
+      .def_ro("shares", &Averaged::shares);
+
+  const auto get = [](WrappedDataParallel& run) -> auto& {
+    return static_cast<DataParallel&>(run.get());
+  };
+  nb::class_<WrappedDataParallel, AnyRun>(module, "DataParallel")
+      .def(
+          "__init__",
+          [](WrappedDataParallel* run, const Group& group, std::string_view compression,
+             std::optional<std::size_t> bucket_bytes, double weight) {
+            new (run) WrappedDataParallel(
+                group, {parse_compression(compression), bucket_bytes, {}, weight});
+          },
+          "group"_a, "compression"_a, "bucket_bytes"_a.none(), "weight"_a)
+      .def("prepare", &prepare, "sparse"_a, "stream"_a, "save"_a, "allocate"_a, "load"_a,
+           "loss_is_scaled"_a)
+      .def("join", &WrappedDataParallel::join, "names"_a, "locate"_a, "written"_a, "repair"_a,
+           "on_round"_a)
+      .def(
+          "locate_buffers",
+          [get](WrappedDataParallel& run, const nb::list& pairs) {
+            get(run).locate_buffers(located(pairs));
+          },
+          "buffers"_a)
+      .def(
+          "ready",
+          [get](WrappedDataParallel& run, std::size_t index, const Array& values,
+                const std::optional<Array>& rows, Stream stream, bool used) {
+            Gradient gradient{view_of(values, stream), {}, used};
+            if (rows) gradient.rows = view_of(*rows, stream);
+            const WithoutGil unlocked;
+            get(run).ready(index, std::move(gradient));
+          },
+          "index"_a, "values"_a.noconvert(), "rows"_a.noconvert().none(), "stream"_a, "used"_a)
+      .def(
+          "average",
+          [get](WrappedDataParallel& run, const std::string& settings,
+                const nb::callable& allocate) {
+            const WithoutGil unlocked;
+            return get(run).average(settings, allocator(allocate));
+          },
+          "settings"_a, "allocate"_a)
+      .def("step", on_run(&DataParallel::step), Unlocked())
+      .def("fingerprint", on_run(&DataParallel::fingerprint), Unlocked());
+}
+
+}  // namespace
+
+void bind_runs(nb::module_& module) {
+  nb::enum_<Role>(module, "Role")
+      .value("trained", Role::trained)
+      .value("frozen", Role::frozen)
+      .value("buffer", Role::buffer);
+
+  nb::class_<Round>(module, "Round")
+      .def_ro("number", &Round::number)
+      .def_ro("step", &Round::step)
+      .def_ro("contributors", &Round::contributors)
+      .def_ro("rejected", &Round::rejected)
+      .def_ro("metrics", &Round::metrics)
+      .def_ro("seconds", &Round::seconds)
+      .def_ro("bytes_sent", &Round::bytes_sent);
+
+  nb::class_<AnyRun>(module, "Run")
+      .def("finish", on_run(&Run::finish), Unlocked())
+      .def("abandon", on_run(&Run::abandon), Unlocked())
+      .def("next_step", on_run(&Run::next_step), "total"_a)
+      .def("stop", on_run(&Run::stop))
+      .def("log", on_run(&Run::log), "key"_a, "value"_a)
+      .def_prop_ro("finished", on_run(&Run::finished))
+      .def_prop_ro("slots", on_run(&Run::slots))
+      .def_prop_ro("id", on_run(&Run::id))
+      .def_prop_ro("is_leader", on_run(&Run::is_leader))
+      .def_prop_ro("step_count", on_run(&Run::step_count))
+      .def_prop_ro("last_round", on_run(&Run::last_round));
+
+  bind_diloco(module);
+  bind_data_parallel(module);
+}
+
+}  // namespace libatoll::python

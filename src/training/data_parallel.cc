@@ -1,0 +1,365 @@
+#include "atoll/data_parallel.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "base/hash.h"
+#include "base/log.h"
+#include "base/scope.h"
+#include "group/collectives.h"
+#include "training/buckets.h"
+#include "training/buffers.h"
+#include "training/handover.h"
+#include "training/member.h"
+
+// While the line-up of the last commit stands, a step's exchange runs ahead of its round, as plain
+// collectives beside the backward pass. If every peer then enters with the result, the coordinator
+// commits at once. Otherwise the round makes the same exchange in its attempts.
+
+namespace libatoll {
+namespace {
+
+using namespace coordinator;
+using training::Ballot;
+
+void raise_if(const std::exception_ptr& error) {
+  if (error) std::rethrow_exception(error);
+}
+
+}  // namespace
+
+class DataParallel::Stepper final : public training::Member {
+ public:
+  Stepper(DataParallel* run, Group group, Model model, DataParallelOptions options)
+      : Member(std::move(group), options.weight),
+        run_(run),
+        options_(std::move(options)),
+        tensors_(std::move(model)),
+        buckets_(std::in_place, tensors_, options_) {
+    capture_buffers();
+  }
+
+  void join() override {
+    const Session::Turn turn(session_);
+    Report joining = report(false);
+    joining.lockstep.on = true;
+    joining.spec = {{"the strategy", "DataParallel"},
+                    {"compression", std::string(to_string(options_.compression))}};
+    tensors_.describe(joining.spec);
+    joining.spec.insert(joining.spec.end(),
+                        {{"bucket_bytes", fmt::to_string(buckets_->bucket_bytes())},
+                         {"sparse", fmt::format("[{}]", fmt::join(options_.sparse, ", "))}});
+    for (const TensorView& view : tensors_.with(Role::trained)) {
+      joining.usable &= std::isfinite(session_.devices().peak(view, session_.pool()));
+    }
+    round(joining);
+    steps_ = record_.step;
+    age_ = record_.number;
+  }
+
+  void locate_buffers(std::vector<TensorView> buffers) {
+    if (!buckets_ || !buckets_->any_given()) buffers_.rebind(std::move(buffers));
+  }
+
+  void ready(std::size_t index, Gradient gradient) {
+    require_member();
+    const bool first = !buckets_->any_given();
+    spoiled_ |= !buckets_->add(index, std::move(gradient));
+    if (first) open_step();
+    send_buckets(false);
+  }
+
+  Averaged average(const std::string& settings, const std::function<void(const Arrival&)>& sparse) {
+    require_member();
+    buckets_->require_all();
+    if (!options_.sparse.empty() && !sparse) {
+      throw std::invalid_argument("sparse gradients need an allocator for their means");
+    }
+    const ScopedValue allocator(allocate_sparse_, &sparse);
+    const net::Duration start = session_.env().now();
+    try {
+      send_buckets(true);
+      if (!options_.sparse.empty()) {
+        run_ahead([this](Wire& wire) { return gather_sparse(wire, lineup_.weights); });
+      }
+      const Session::Turn turn(session_);
+      Result result = commit_step(settings);
+      result.bytes_sent += bytes_ahead_;
+      return apply(result, settings, start);
+    } catch (...) {
+      abandon();
+      throw;
+    }
+  }
+
+  void step() {
+    require_member();
+    note_step();
+    ++steps_;
+    if (!std::exchange(unreported_, false) || !options_.on_round) return;
+    const ScopedValue calling(in_callback_, true);
+    options_.on_round(*run_);
+  }
+
+  void finish() override {
+    const Session::Turn turn(session_, ahead_.empty());
+    ahead_.clear();
+    Report leaving = report(true);
+    leaving.unsure = !leaving.stopped;
+    leaving.fingerprint = fingerprint();
+    leaving.lockstep = {.on = true, .age = age_};
+    while (state_ == State::member) record(round(leaving), 0);
+    buckets_.reset();
+  }
+
+  void abandon() override {
+    Member::abandon();
+    ahead_.clear();
+  }
+
+  std::int64_t step_count() const override { return steps_; }
+
+  std::uint64_t fingerprint() {
+    tensors_.locate();
+    return training::fingerprint_of(tensors_);
+  }
+
+ private:
+  void capture_buffers() {
+    buffers_.bind(tensors_.with(Role::buffer));
+    buffers_.capture();
+  }
+
+  // Buffers are final once the forward pass is, so they go first.
+  void open_step() {
+    changed_ = buffers_.collect();
+    spoiled_ |= !std::ranges::includes(lineup_.buffers, changed_);
+    if (lineup_.buffers.empty()) return;
+    run_ahead(
+        [this](Wire& wire) { return average_buffers(wire, lineup_.buffers, lineup_.weights); });
+  }
+
+  void send_buckets(bool end) {
+    while (std::optional<Call> call = buckets_->next(end)) {
+      const Place computed = call->in[0].place;
+      for (std::size_t i = 0; options_.stream != nullptr && i < call->in.size(); ++i) {
+        call->in[i].place.stream = call->out[i].place.stream = options_.stream;
+      }
+      run_ahead(
+          [this, call = *std::move(call),
+           written = std::shared_ptr(kernels::record(computed))](Wire& wire) {
+            written->wait();
+            return reduce(wire, call, lineup_.weights);
+          },
+          !end);
+    }
+  }
+
+  void run_ahead(std::function<std::exception_ptr(Wire&)> exchange, bool at_once = true) {
+    const auto job = std::make_shared<Job>();
+    job->work = [this, exchange = std::move(exchange)] {
+      collectives::run(session_, *team_, [&](Wire& wire) {
+        if (wire.size() != lineup_.trainers.size()) throw Error("the line-up has changed");
+        const std::exception_ptr error = exchange(wire);
+        bytes_ahead_ += wire.bytes_sent();
+        return error;
+      });
+    };
+    session_.dispatcher().submit(job, !at_once);
+    ahead_.push_back(job);
+  }
+
+  // A peer alone has its means already, and only looks at them.
+  std::exception_ptr reduce(Wire& wire, const Call& call, const std::vector<double>& weights) {
+    if (std::ranges::max(weights) <= 0) return nullptr;
+    in_place_ = wire.size() == 1 && options_.compression == Compression::none;
+    if (in_place_) {
+      for (const TensorView& gradient : call.in) watch(gradient);
+      return nullptr;
+    }
+    const std::exception_ptr error = collectives::perform(wire, call, {weights, &peak_});
+    kernels::record(call.in[0].place)->wait();
+    return error;
+  }
+
+  void watch(const TensorView& values) {
+    peak_ = std::max(peak_, session_.devices().peak(values, session_.pool()));
+  }
+
+  std::exception_ptr average_buffers(Wire& wire, const std::vector<std::uint32_t>& changed,
+                                     const std::vector<double>& weights) {
+    const auto first = std::ranges::find_if(weights, [](double weight) { return weight > 0; });
+    if (changed.empty() || first == weights.end()) return nullptr;
+    const std::exception_ptr error = collectives::perform(wire, {.form = "the model's buffers"});
+    if (!error)
+      buffers_.exchange(wire, changed, first - weights.begin(), training::shares_of(weights));
+    wire.advance();
+    return error;
+  }
+
+  std::exception_ptr gather_sparse(Wire& wire, const std::vector<double>& weights) {
+    if (options_.sparse.empty() || std::ranges::max(weights) <= 0) return nullptr;
+    const std::vector<TensorView> arrays = buckets_->sparse(weights[wire.rank()] > 0);
+    averaged_.shares = training::shares_of(weights);
+    averaged_.rows.assign(options_.sparse.size(), {});
+    for (std::size_t i = 0; i < options_.sparse.size(); ++i) {
+      watch(arrays[2 * i + 1]);
+      const auto allocate = [&](const Arrival& arrival) {
+        averaged_.rows[i].assign(arrival.rows.begin(), arrival.rows.end());
+        (*allocate_sparse_)(arrival);
+      };
+      const Call call{.kind = Call::Kind::allgather,
+                      .in = {arrays[2 * i], arrays[2 * i + 1]},
+                      .allocate = allocate,
+                      .form = "a sparse gradient",
+                      .options = {.compression = options_.compression}};
+      if (auto error = collectives::perform(wire, call)) return error;
+    }
+    return nullptr;
+  }
+
+  // Whether what has been read of the gradients can go into a mean with no overflow on the way.
+  bool gradients_are_usable(const std::vector<double>& weights) const {
+    const bool exact = options_.compression == Compression::none && Terms{weights}.even();
+    const double largest = !exact && has_float16_ ? 65504 : std::numeric_limits<float>::max();
+    return peak_ <= largest / static_cast<double>(2 * weights.size()) ||
+           (options_.loss_is_scaled && options_.loss_is_scaled());
+  }
+
+  Ballot attempt(Wire& wire, const Begin& begin) {
+    if (begin.donor != 0) {
+      if (state_ != State::joining) tensors_.locate();
+      std::vector<std::uint32_t> order = buckets_->order();
+      if (training::hand_over(wire, begin, tensors_, options_, order)) {
+        buckets_->arrange(order);
+        tensors_.locate();
+        capture_buffers();
+      }
+      return {};
+    }
+    buffers_.forget_result();
+    raise_if(average_buffers(wire, begin.changed_buffers, begin.weights));
+    buckets_->rewind();
+    while (const auto call = buckets_->next(true)) raise_if(reduce(wire, *call, begin.weights));
+    raise_if(gather_sparse(wire, begin.weights));
+    if (begin.weights[wire.rank()] <= 0 || gradients_are_usable(begin.weights)) return {};
+    return {Outcome::rejected, kUnusableGradients};
+  }
+
+  Result round(const Report& report) {
+    Result result = agree(report, std::bind_front(&Stepper::attempt, this));
+    if (!accept(result.commit) || report.leaving) return result;
+    const Lineup& next = result.commit.lineup;
+    if (next.trainers != lineup_.trainers) {
+      team_ = session_.make_team(hash(std::as_bytes(std::span{next.trainers})) | 1, next.trainers);
+    }
+    lineup_ = next;
+    return result;
+  }
+
+  // A round that only admits newcomers is followed by another, in which they take this step too.
+  Result commit_step(const std::string& settings) {
+    const bool whole =
+        !spoiled_ && std::ranges::none_of(ahead_, [](auto& job) { return bool{job->error}; });
+    ahead_.clear();
+    if (spoiled_) peak_ = 0;
+    Report step = report(false);
+    step.has_work = true;
+    step.steps = steps_ + 1 - record_.step;
+    step.cursor -= looping_ ? 1 : 0;
+    step.usable = gradients_are_usable(lineup_.weights);
+    step.on_device = session_.devices().wanted(buckets_->place());
+    std::ranges::set_union(lineup_.buffers, changed_, std::back_inserter(step.changed_buffers));
+    step.lockstep = {.on = true,
+                     .age = age_,
+                     .between_steps = steps_ >= record_.step,
+                     .holds_result_of = whole ? lineup_.trainers.size() : 0,
+                     .unused = buckets_->unused(),
+                     .settings = settings};
+    if (!arranged_) step.lockstep.order = buckets_->order_seen();
+    while (true) {
+      Result result = round(step);
+      if (result.commit.counted) return result;
+      step.lockstep.holds_result_of = 0;
+    }
+  }
+
+  Averaged apply(const Result& result, const std::string& settings, net::Duration start) {
+    const Lineup& lineup = result.commit.lineup;
+    if (settings != lineup.settings) {
+      throw Mismatch(
+          log::printable(fmt::format("{} would step with {}, and the run steps with {}, so its "
+                                     "model would drift apart. A peer "
+                                     "that joins late needs the scheduler= option",
+                                     session_.self().name, settings, lineup.settings)));
+    }
+    averaged_.usable = !record_.contributors.empty();
+    averaged_.unused = lineup.unused;
+    if (averaged_.usable && !in_place_) buckets_->apply(session_.pool());
+    if (!lineup.buffers.empty()) buffers_.apply();
+
+    buckets_->clear();
+    buckets_->arrange(lineup.order);
+    arranged_ = unreported_ = true;
+    age_ = record_.number;
+    spoiled_ = false;
+    peak_ = 0;
+    bytes_ahead_ = 0;
+    record(result, net::seconds(session_.env().now() - start));
+    return std::exchange(averaged_, {});
+  }
+
+  DataParallel* run_;
+  DataParallelOptions options_;
+  training::Tensors tensors_;
+  const bool has_float16_ =
+      std::ranges::count(tensors_.with(Role::trained), DType::float16, &TensorView::dtype) > 0;
+  std::optional<training::Buckets> buckets_;  // Freed on leaving.
+  training::Buffers buffers_;
+  Lineup lineup_;
+  std::shared_ptr<Team> team_;  // Of its trainers.
+  std::int64_t steps_ = 0;
+  std::int64_t age_ = 0;  // The last round that its model has been through.
+  bool arranged_ = false;
+  bool unreported_ = false;
+
+  // The open step. Its jobs write the last four.
+  std::vector<std::shared_ptr<Job>> ahead_;
+  std::vector<std::uint32_t> changed_;
+  const std::function<void(const Arrival&)>* allocate_sparse_ = nullptr;
+  bool spoiled_ = false;
+  bool in_place_ = false;
+  double peak_ = 0;
+  std::uint64_t bytes_ahead_ = 0;
+  Averaged averaged_;
+};
+
+DataParallel::DataParallel(Group group, Model model, DataParallelOptions options)
+    : Run(std::make_unique<Stepper>(this, std::move(group), std::move(model), std::move(options))) {
+  join();
+}
+
+DataParallel::~DataParallel() noexcept(false) { leave(); }  // NOLINT(bugprone-exception-escape)
+
+DataParallel::Stepper& DataParallel::stepper() const { return static_cast<Stepper&>(member()); }
+
+void DataParallel::locate_buffers(std::vector<TensorView> buffers) {
+  stepper().locate_buffers(std::move(buffers));
+}
+
+void DataParallel::ready(std::size_t index, Gradient gradient) {
+  stepper().ready(index, std::move(gradient));
+}
+
+Averaged DataParallel::average(const std::string& settings,
+                               const std::function<void(const Arrival&)>& sparse) {
+  return stepper().average(settings, sparse);
+}
+
+void DataParallel::step() { stepper().step(); }
+std::uint64_t DataParallel::fingerprint() { return stepper().fingerprint(); }
+
+}  // namespace libatoll

@@ -1,0 +1,84 @@
+#include "training/handover.h"
+
+#include <algorithm>
+
+#include "group/message.h"
+#include "group/transfer.h"
+#include "training/frozen.h"
+
+namespace libatoll::training {
+namespace {
+
+constexpr std::uint64_t kLongestDescription = 256 << 20;
+
+Frozen snapshot(const Tensors& tensors) {
+  Frozen all;
+  all.bind(tensors.all());
+  all.capture();
+  return all;
+}
+
+// The donor gives it, and the fetchers get it.
+void share(Wire& wire, std::size_t donor, std::span<const std::size_t> fetchers,
+           description::Bytes& description) {
+  std::uint64_t bytes = description.size();
+  hand_out(wire, donor, fetchers, std::as_writable_bytes(std::span{&bytes, 1}));
+  wire.require(bytes <= kLongestDescription, donor);
+  description.resize(bytes);
+  hand_out(wire, donor, fetchers, description);
+}
+
+void donate(Wire& wire, std::span<const std::size_t> fetchers, const DataParallelOptions& options) {
+  ExtraState state = options.save ? options.save() : ExtraState{};
+  auto description = description::encode({.in = state.arrays, .form = std::move(state.form)});
+  share(wire, wire.rank(), fetchers, description);
+  Contents contents(std::move(state.arrays), Compression::none);
+  contents.download();
+  Transfer transfer(wire);
+  for (const std::size_t rank : fetchers) transfer.add(Outgoing::of(rank, contents.parcel()));
+  transfer.run(wire);
+}
+
+void fetch(Wire& wire, std::size_t donor, const DataParallelOptions& options) {
+  description::Bytes description;
+  share(wire, donor, std::array{wire.rank()}, description);
+  std::optional<Call> state = description::decode(description);
+  wire.require(state.has_value(), donor);
+  if (options.allocate) {
+    options.allocate({.arrays = state->in, .form = state->form});
+  } else if (!state->in.empty()) {
+    throw Mismatch(wire.name(donor) + " has state beside its model, and this peer takes none");
+  }
+  Contents contents(std::move(state->in), Compression::none);
+  Transfer transfer(wire);
+  transfer.add(Incoming::of(donor, contents.parcel(), true));
+  transfer.run(wire);
+  contents.upload();
+  if (options.load) options.load();
+}
+
+}  // namespace
+
+std::uint64_t fingerprint_of(const Tensors& tensors) { return snapshot(tensors).fingerprint(); }
+
+bool hand_over(Wire& wire, const coordinator::Begin& begin, const Tensors& tensors,
+               const DataParallelOptions& options, std::span<std::uint32_t> order) {
+  if (begin.fetchers.empty()) return false;
+  const std::size_t donor = wire.rank_of(begin.donor);
+  if (wire.rank() != donor) {
+    snapshot(tensors).fetch(wire, donor);
+    tensors.written();
+    fetch(wire, donor, options);
+    hand_out(wire, donor, std::array{wire.rank()}, std::as_writable_bytes(order));
+    return true;
+  }
+  std::vector<std::size_t> fetchers(begin.fetchers.size());
+  std::ranges::transform(begin.fetchers, fetchers.begin(),
+                         [&](auto id) { return wire.rank_of(id); });
+  snapshot(tensors).donate(wire, fetchers);
+  donate(wire, fetchers, options);
+  hand_out(wire, donor, fetchers, std::as_writable_bytes(order));
+  return false;
+}
+
+}  // namespace libatoll::training

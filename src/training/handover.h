@@ -1,0 +1,17 @@
+#pragma once
+
+#include "atoll/data_parallel.h"
+#include "group/wire.h"
+#include "training/tensors.h"
+
+namespace libatoll::training {
+
+/// Names the bits of all the tensors, as they were last located.
+std::uint64_t fingerprint_of(const Tensors& tensors);
+
+/// Makes the fetchers of a data-parallel attempt replicas of its donor. Only tensors that differ
+/// travel. `order` is that of the buckets. Says whether this peer fetched.
+bool hand_over(Wire& wire, const coordinator::Begin& begin, const Tensors& tensors,
+               const DataParallelOptions& options, std::span<std::uint32_t> order);
+
+}  // namespace libatoll::training

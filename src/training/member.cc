@@ -1,0 +1,167 @@
+#include "training/member.h"
+
+#include <fmt/format.h>
+
+#include <cmath>
+
+#include "base/log.h"
+
+namespace libatoll::training {
+namespace {
+
+using namespace coordinator;
+
+constexpr std::int64_t kMostIdlePasses = 1024;
+constexpr int kMostEmptyRounds = 3;
+constexpr std::size_t kMostMetrics = 10'000;
+constexpr std::size_t kLongestKey = 256;
+
+}  // namespace
+
+void require(bool valid, std::string_view rule, double value) {
+  if (!valid) throw std::invalid_argument(fmt::format("{}, and it is {}", rule, value));
+}
+
+Member::Member(Group group, double weight)
+    : group_(std::move(group)), session_(group_.session()), weight_(weight) {
+  require(weight >= 0 && std::isfinite(weight), "weight must be at least 0 and finite", weight);
+  group_.require_whole("train");
+}
+
+void Member::require_member() const {
+  if (state_ == State::too_late)
+    throw Error("cannot train: the run had finished before this peer came");
+  if (state_ == State::left) throw Error("cannot train: this peer has left the run");
+  require_own_turn("take a step");
+}
+
+void Member::require_own_turn(std::string_view what) const {
+  if (in_callback_ || group_.in_atomic()) {
+    throw Error(
+        fmt::format("cannot {} inside {}", what, in_callback_ ? "on_round" : "an atomic block"));
+  }
+}
+
+void Member::note_step() {
+  if (!looping_) ++cursor_;
+  idle_passes_ = 0;
+  stepped_ = true;
+}
+
+void Member::abandon() {
+  if (state_ == State::member || state_ == State::joining) {
+    state_ = State::left;
+    leader_ = false;
+    if (!session_.options().forked()) session_.withdraw(index_);
+  }
+}
+
+std::optional<std::int64_t> Member::next_step(std::int64_t total) {
+  require(total >= 0, "the number of steps must be at least 0", static_cast<double>(total));
+  has_loop_ = true;
+  finished_ = state_ == State::too_late || cursor_ >= total;
+  looping_ = !finished_ && !stopped_ && state_ == State::member;
+  // Gradient accumulation makes passes with no step too, but not so many.
+  if (looping_ ? ++idle_passes_ == kMostIdlePasses : idle_passes_ > 1 && !stepped_) {
+    log::warning(
+        "the loop has made {} passes with no step of the optimizer that Atoll was given, "
+        "so the peers are not syncing",
+        idle_passes_);
+  }
+  if (!looping_) return std::nullopt;
+  return cursor_++;
+}
+
+void Member::log(const std::string& key, double value) {
+  const std::lock_guard lock(mutex_);
+  if (key.size() > kLongestKey || (metrics_.size() == kMostMetrics && !metrics_.contains(key))) {
+    throw std::invalid_argument(
+        fmt::format("a round takes at most {} metrics, with names of at most {} bytes",
+                    kMostMetrics, kLongestKey));
+  }
+  if (std::isfinite(value)) metrics_[key].add(value);
+}
+
+Report Member::report(bool leaving) {
+  Report report{.run = index_, .cursor = cursor_, .weight = weight_, .leaving = leaving};
+  report.stopped = stopped_ && !finished_;
+  if (state_ == State::joining) return report;
+  const std::lock_guard lock(mutex_);
+  for (const auto& [key, mean] : std::exchange(metrics_, {})) report.metrics[key] = mean.value;
+  return report;
+}
+
+// A peer that has voted keeps its inputs and its result until the coordinator decides.
+Member::Result Member::agree(Report report,
+                             const std::function<Ballot(Wire&, const Begin&)>& attempt) {
+  Result result;
+  session_.enter(Purpose::train, std::move(report));
+  while (true) {
+    Session::Decision decision = session_.await_decision();
+    if (const auto* dismissal = std::get_if<Dismissal>(&decision)) Session::raise(*dismissal);
+    if (auto* commit = std::get_if<Commit>(&decision)) {
+      result.commit = std::move(*commit);
+      return result;
+    }
+
+    const Begin& begin = std::get<Begin>(decision);
+    Wire wire(session_, begin);
+    try {
+      auto [outcome, reason] = attempt(wire, begin);
+      result.own_update_bad |= outcome == Outcome::rejected;
+      session_.vote(begin.epoch, outcome, std::move(reason));
+    } catch (const DeviceLinks::Failed& failure) {
+      session_.vote(begin.epoch, Outcome::retry);
+      log::warning("rounds go through host memory from now on: {}", failure.what());
+    } catch (const Wire::Superseded&) {
+      log::debug("attempt {} at round {} was called off", begin.epoch, begin.number);
+    }
+    result.bytes_sent += wire.bytes_sent();
+  }
+}
+
+bool Member::accept(const Commit& commit) {
+  if (state_ == State::joining) cursor_ = commit.record.cursor;
+  index_ = commit.run;
+  record_ = commit.record;
+  if (commit.epoch == 0) {
+    state_ = State::too_late;
+    finished_ = true;
+    log::warning(
+        "the run finished at step {} before this peer came, so it takes no steps and keeps "
+        "its own model. To train again, start a coordinator in a new folder",
+        record_.step);
+    return false;
+  }
+  state_ = commit.released ? State::left : State::member;
+  leader_ = commit.leader == session_.self().id;
+  for (const auto& [name, reason] : record_.rejected) {
+    if (leader_ || name == session_.self().name) {
+      log::warning("round {} left out {}: {}", record_.number, name, reason);
+    }
+  }
+  return true;
+}
+
+void Member::record(const Result& result, double seconds) {
+  if (!result.commit.counted) return;
+  {
+    const std::lock_guard lock(mutex_);
+    last_round_ = Round{record_.number,  record_.step, record_.contributors, record_.rejected,
+                        record_.metrics, seconds,      result.bytes_sent};
+  }
+  empty_rounds_ = record_.contributors.empty() ? empty_rounds_ + 1 : 0;
+  if (empty_rounds_ == 0) return;
+  const std::string why = record_.rejected.empty()
+                              ? "every peer's weight is zero"
+                              : fmt::format("{}: {}", record_.rejected.begin()->first,
+                                            record_.rejected.begin()->second);
+  if (empty_rounds_ >= kMostEmptyRounds) {
+    throw Error(log::printable(
+        fmt::format("{} rounds in a row had no usable update ({})", empty_rounds_, why)));
+  }
+  log::warning("round {} had no usable update ({}), so the model stays as it was", record_.number,
+               why);
+}
+
+}  // namespace libatoll::training

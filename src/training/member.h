@@ -1,0 +1,87 @@
+#pragma once
+
+#include <atomic>
+#include <mutex>
+
+#include "atoll/run.h"
+#include "base/running_mean.h"
+#include "group/wire.h"
+
+namespace libatoll::training {
+
+/// How to vote on an attempt.
+struct Ballot {
+  coordinator::Outcome outcome = coordinator::Outcome::ok;
+  std::string reason;
+};
+
+/// A peer's place in a run, whatever the strategy: its loop, its metrics, and its way through a
+/// round. That is enter, attempt and vote until the coordinator commits.
+class Member {
+ public:
+  virtual ~Member() = default;
+
+  virtual void join() = 0;
+  virtual void finish() = 0;
+  virtual void abandon();
+  virtual std::int64_t step_count() const = 0;
+
+  std::optional<std::int64_t> next_step(std::int64_t total);
+  void log(const std::string& key, double value);
+
+ protected:
+  struct Result {
+    coordinator::Commit commit;
+    std::uint64_t bytes_sent = 0;
+    bool own_update_bad = false;
+  };
+  enum class State { joining, member, too_late, left };
+
+  Member(Group group, double weight);
+
+  /// Throws Error unless this peer may train, or do `what`, from where it is called.
+  void require_member() const;
+  virtual void require_own_turn(std::string_view what) const;
+  void note_step();
+
+  /// What all strategies say alike. It takes the metrics that were logged.
+  coordinator::Report report(bool leaving);
+  Result agree(coordinator::Report report,
+               const std::function<Ballot(Wire&, const coordinator::Begin&)>& attempt);
+  /// Takes the commit's word on membership. Gives false if the run had finished.
+  bool accept(const coordinator::Commit& commit);
+  /// Makes it the last round. Throws if too many in a row had no usable update.
+  void record(const Result& result, double seconds);
+
+  Group group_;
+  Session& session_;
+  State state_ = State::joining;
+  coordinator::Record record_;
+  std::int64_t cursor_ = 0;
+  bool has_loop_ = false;
+  bool looping_ = false;
+  bool in_callback_ = false;
+
+  // Other threads may watch the run, and log to it.
+  std::atomic<int> index_ = -1;  // Of the run, among the coordinator's.
+  std::atomic<bool> stopped_ = false;
+  std::atomic<bool> finished_ = false;
+
+ private:
+  friend class libatoll::Run;
+
+  double weight_;
+  int empty_rounds_ = 0;
+  std::int64_t idle_passes_ = 0;  // Of the loop, since the last step.
+  bool stepped_ = false;
+
+  std::atomic<bool> leader_ = false;
+  std::mutex mutex_;  // Guards the rest.
+  std::optional<Round> last_round_;
+  std::map<std::string, RunningMean> metrics_;
+};
+
+/// Throws std::invalid_argument with the rule and the value, unless it is valid.
+void require(bool valid, std::string_view rule, double value);
+
+}  // namespace libatoll::training

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <vector>
+
+#include "atoll/run.h"
+#include "coordinator/messages.h"
+
+namespace libatoll::training {
+
+/// The caller's model, as it was last located.
+class Tensors {
+ public:
+  /// Throws std::invalid_argument.
+  explicit Tensors(Model model);
+
+  /// Asks the caller where they are now. Throws std::invalid_argument if more than that changed.
+  void locate();
+  std::vector<TensorView> all() const;
+  std::vector<TensorView> with(Role role) const;
+  /// Adds each one's name, role, dtype and shape.
+  void describe(coordinator::Spec& spec) const;
+  const std::string& name_of_trained(std::size_t index) const;
+
+  void written() const;
+  void repair() const;
+
+ private:
+  Model model_;
+};
+
+}  // namespace libatoll::training
