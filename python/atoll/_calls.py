@@ -84,7 +84,7 @@ class Operands:
     def make(self, shapes: Sequence[Sequence[int]] | None = None) -> list[Any]:
         """New arrays for the result, exported."""
         self.made = [
-            self.frameworks[index].empty(dense, shapes and shapes[index])
+            self.frameworks[index].empty(dense, shapes[index] if shapes else None)
             for index, dense in enumerate(self.dense)
         ]
         return self.export(self.made)
@@ -158,6 +158,7 @@ class Calls:
         in_atomic = outs is not None and self._core.in_atomic
         # Only its allocator tells whether this peer turns out to be the root.
         rooted = kind is Kind.reduce
+        given: list[Any] | bool | None
         if outs is not None and not in_atomic and outs.direct():
             written, given = outs.dense, outs is inputs or outs.export(outs.dense)
         else:

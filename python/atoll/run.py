@@ -57,6 +57,8 @@ class Run(ABC):
     """Entering gives every peer the run's model. Leaving commits the unfinished round, unless it is
     by an exception."""
 
+    _core: _core.DiLoCo | _core.DataParallel
+
     def __init__(
         self,
         make: Callable[[_core.Group], Any],

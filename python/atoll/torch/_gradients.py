@@ -102,7 +102,7 @@ class Gradients:
         for index, (rows, values), counts in zip(
             self._sparse, gathered, averaged.rows, strict=True
         ):
-            for part, share in zip(values.split(counts), averaged.shares, strict=True):
+            for part, share in zip(torch.split(values, counts), averaged.shares, strict=True):
                 part.mul_(share)
             shape = self._parameters[index].shape
             means[index] = torch.sparse_coo_tensor(

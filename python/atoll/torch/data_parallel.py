@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.hooks import RemovableHandle
 
 from atoll import _core
 from atoll.group import Compression, Group
@@ -69,8 +70,8 @@ class DataParallel(TorchRun):
         sparse = sparse_among(self._model, parameters)
         first = parameters[0]
         stream = side_stream(first.device).cuda_stream if first.is_cuda else 0
-        callbacks = self._save, self._handover.allocate, self._handover.load, self._loss_is_scaled
-        self._core.prepare(sparse, stream, *map(weakly, callbacks))
+        handing_over = weakly(self._save), self._handover.allocate, self._handover.load
+        self._core.prepare(sparse, stream, *handing_over, weakly(self._loss_is_scaled))
         self._gradients = Gradients(self._core, parameters, sparse)
         super().__enter__()
 
@@ -78,8 +79,8 @@ class DataParallel(TorchRun):
         self._watch_loop([epoch - self._core.step_count for epoch in epochs])
         self._handover.release()
         for index, parameter in enumerate(parameters):
-            hook = partial(self._on_gradient, index)
-            self._hooks.append(parameter.register_post_accumulate_grad_hook(hook))
+            watch: Callable[..., RemovableHandle] = parameter.register_post_accumulate_grad_hook
+            self._hooks.append(watch(partial(self._on_gradient, index)))
         return self
 
     @contextlib.contextmanager
