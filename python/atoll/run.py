@@ -9,9 +9,12 @@ from dataclasses import dataclass, fields
 from typing import Any, Literal, SupportsFloat, TypeVar
 
 from atoll import _core
+from atoll._core import Group as CoreGroup
+from atoll._core import Role
 from atoll.errors import Error
 from atoll.group import Compression, Group, connect
 
+Core = _core.DiLoCo | _core.DataParallel
 R = TypeVar("R", bound="Run")
 
 
@@ -57,11 +60,11 @@ class Run(ABC):
     """Entering gives every peer the run's model. Leaving commits the unfinished round, unless it is
     by an exception."""
 
-    _core: _core.DiLoCo | _core.DataParallel
+    _core: Core
 
     def __init__(
         self,
-        make: Callable[[_core.Group], Any],
+        make: Callable[[CoreGroup], Core],
         on_round: Callable[[Any], object] | None,
         group: Group | None,
     ) -> None:
@@ -73,7 +76,7 @@ class Run(ABC):
         self._entered = False
 
     @abstractmethod
-    def _names(self) -> list[tuple[str, _core.Role]]:
+    def _names(self) -> list[tuple[str, Role]]:
         """Each tensor's name and role."""
 
     @abstractmethod

@@ -68,9 +68,12 @@ def test_peers_learn_and_save_the_model_that_they_all_hold(tmp_path, text):
     assert model.evaluate(held_out) == pytest.approx(summary["final_loss"], abs=1e-3)
 
 
-def test_the_rest_finish_after_a_kill(tmp_path, text):
-    done = demo(tmp_path, "--peers", 3, "--kill", 1, "--steps", 40, "--data", text)
+@pytest.mark.parametrize("strategy", ["diloco", "data-parallel"])
+def test_the_rest_finish_after_a_kill(tmp_path, text, strategy):
+    options = "--peers", 3, "--kill", 1, "--steps", 40, "--strategy", strategy
+    done = demo(tmp_path, *options, "--data", text)
     summary = summary_of(done, tmp_path / "atoll-demo")
+    assert summary["strategy"] == strategy
 
     assert "peer-2 was killed by SIGKILL" in done.stderr
     contributors = re.findall(r"round +\d+ +peers (\d+)", done.stdout)

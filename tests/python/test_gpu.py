@@ -12,7 +12,7 @@ from torch import nn
 
 import atoll
 from harness import ATOLL, KILLED, PATIENCE, Barrier, Process, die
-from models import all_equal, bits, make_model, take_step
+from models import all_equal, bits, flat, loss_at, make_model, take_step
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
 DTYPES = [
@@ -87,6 +87,66 @@ def test_every_collective_dtype_and_layout_agrees_with_the_cpu(peers, engine, si
         return group.allreduce(torch.ones(1).cuda()).item(), group.engine
 
     assert peers(size, peer, engine=engine) == [(size, engine)] * size
+
+
+@needs_gpu
+@pytest.mark.parametrize("size", [1, 3])
+@pytest.mark.parametrize("background", [False, True])
+def test_shares_lists_and_messages_agree_with_the_cpu(peers, engine, size, background):
+    def peer(group):
+        def call(name, *arguments, **options):
+            hold_stream(2_000_000)
+            result = getattr(group, name + "_async" * background)(*arguments, **options)
+            return result.wait() if background else result
+
+        take_gpu(group)
+        torch.manual_seed(group.rank)
+        on_cpu = [torch.randint(9, (n, 3)).float() for n in (0, 5, 200_001)]
+        on_cpu.append(torch.randint(9, (7,)))
+        for name, options in [
+            ("allreduce", {}),
+            ("allreduce", {"compression": "int8"}),
+            ("allreduce", {"algorithm": "ring"}),
+            ("broadcast", {"root": size - 1}),
+            ("reduce", {"root": size - 1, "op": "max"}),
+            ("reduce_scatter", {}),
+            ("allgather", {}),
+            ("alltoall", {}),
+        ]:
+            expected = getattr(group, name)(on_cpu, **options) or []
+            results = call(name, [x.cuda() * 1 for x in on_cpu], **options) or []
+            for result, wanted in zip(results, expected, strict=True):
+                same(result, wanted)
+
+        group.send([on_cpu[2].cuda(), on_cpu[2]], (group.rank + 1) % size)
+        same(*call("recv", (group.rank - 1) % size))
+        return True
+
+    assert peers(size, peer, engine=engine) == [True] * size
+
+
+@needs_gpu
+def test_data_parallel_agrees_with_the_cpu_through_a_nan_and_a_kill(peers, engine):
+    def train(group, device):
+        model = make_model(group.slot).to(device)
+        optimizer = torch.optim.SGD(model.parameters(), 0.002, 0.9)
+        with atoll.torch.DataParallel(model, optimizer, bucket_bytes=1000) as run:
+            for step in run.steps(6):
+                if (step, run.slot) == (4, 2):
+                    die()
+                loss = loss_at(model, run.slot, step)
+                (loss * (torch.nan if (step, run.slot) == (2, 1) else 1)).backward()
+                optimizer.step()
+                optimizer.zero_grad()
+            return flat(model)
+
+    def on_gpu(group):
+        take_gpu(group)
+        return train(group, "cuda")
+
+    first, second, _ = peers(3, on_gpu, engine=engine)
+    assert (first == second).all()
+    assert first == pytest.approx(peers(3, lambda group: train(group, "cpu"))[0], abs=1e-4)
 
 
 @needs_gpu

@@ -1,5 +1,5 @@
 atoll_add_test(simulation_test cluster.cc collectives_test.cc network.cc
-  staging_test.cc training_test.cc world.cc)
+  data_parallel_test.cc staging_test.cc training_test.cc world.cc)
 
 # Its GPU tests use the fake module, so that they run everywhere.
 add_dependencies(simulation_test kernels_fake_gpu)

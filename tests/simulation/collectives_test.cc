@@ -1,6 +1,8 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <array>
+#include <bit>
 #include <numeric>
 
 #include "atoll/diloco.h"
@@ -94,6 +96,94 @@ TEST(SimulatedCollectives, PlainOnesAreRightOrNameTheLostAndThenHeal) {
     cluster.run();
     expect_only_victims_failed(cluster);
   });
+}
+
+// One call of the seed's choice, whose result says who was in it. All peers make the same.
+void make_call(Group& group, std::uint64_t choice, std::size_t size) {
+  using enum Algorithm;
+  auto values = own_bits(group, size);
+  const auto count_bits = [](const std::vector<std::int32_t>& all) {
+    return std::popcount(std::reduce(all.begin(), all.end(), 0U, std::bit_or{}));
+  };
+  const auto sums = std::to_array({automatic, one_hop, direct, ring, halving, two_level});
+  const auto spreads = std::to_array({automatic, one_hop, direct, ring, tree, two_level});
+  std::vector<std::int32_t> result(size);
+  const auto into_result = [&](Call::Kind kind, Algorithm algorithm) {
+    return Call{.kind = kind,
+                .in = {std::span{values}},
+                .out = {std::span{result}},
+                .options = {.algorithm = algorithm}};
+  };
+  switch (choice % 6) {
+    case 0:
+      group.start(into_result(Call::Kind::allreduce, sums[choice / 6 % 6])).wait();
+      return expect_sum_of_view(group, result);
+    case 1:
+      group.call(into_result(Call::Kind::broadcast, spreads[choice / 6 % 6]));
+      EXPECT_EQ(std::ranges::count(result, result[0]), size);
+      EXPECT_EQ(count_bits(result), 1);
+      EXPECT_EQ(result == values, group.rank() == 0);
+      return;
+    case 2:
+      group.call(into_result(Call::Kind::reduce, automatic));
+      return group.rank() == 0 ? expect_sum_of_view(group, result) : void();
+    case 3:
+      values = own_bits(group, size + 8);
+      return expect_sum_of_view(group, group.reduce_scatter(std::span{values}));
+    case 4:
+      values = own_bits(group, size + 8 + group.slot());
+      values = choice / 6 % 2 == 0 ? group.allgather(std::span{values})
+                                   : group.alltoall(std::span{values});
+      EXPECT_EQ(count_bits(values), group.size());
+      return;
+    default:
+      std::ranges::fill(values, group.size());
+      group.send(std::span{values}, (group.rank() + 1) % group.size());
+      EXPECT_EQ(group.recv<std::int32_t>((group.rank() + group.size() - 1) % group.size()), values);
+  }
+}
+
+TEST(SimulatedCollectives, EveryCallIsRightOrRetriedInGroupsAndSubgroups) {
+  for_each_seed(500, [](std::uint64_t seed) {
+    const int peers = 2 + static_cast<int>(seed % 5);
+    Cluster cluster(seed, peers);
+    const std::size_t size = random_size(cluster.world);
+    const std::int64_t first = cluster.world.between(0, 1000);
+    for (int slot = 0; slot < peers; ++slot) {
+      cluster.start(slot, {}, [&](Group& group, Host&) {
+        Group half = group.atomic([&] { return *group.split(group.slot() % 2); });
+        for (int i = 0; i < 3; ++i) {
+          group.atomic([&] {
+            for (int k = 0; k < 1 + group.slot() % 2; ++k) make_call(half, first + 7 * i + k, size);
+            make_call(group, first + 11 * i, size);
+          });
+        }
+      });
+    }
+    cluster.inject_faults(3, 20 * peers * (peers + 2));
+    cluster.run();
+    expect_only_victims_failed(cluster);
+  });
+}
+
+TEST(SimulatedCollectives, OnALongLinkALargeSumTakesTwoDelays) {
+  Cluster cluster(1, 4);
+  cluster.world.latency = 40ms;
+  cluster.world.bytes_per_second = 1e9;
+  cluster.world.window = 4 << 20;
+  for (int slot = 0; slot < 4; ++slot) {
+    cluster.start(slot, {}, [&](Group& group, Host& host) {
+      auto values = own_bits(group, 250'000);
+      Duration start{};
+      for (int i = 0; i < 12; ++i) {
+        if (i == 2) start = host.now();
+        group.allreduce(std::span{values}, Op::max, {.algorithm = Algorithm::direct});
+      }
+      EXPECT_LT((host.now() - start) / 10, 2.9 * cluster.world.latency);
+    });
+  }
+  cluster.run();
+  expect_only_victims_failed(cluster);
 }
 
 TEST(SimulatedCollectives, APeerThatLeavesAtOnceStillDeliversItsLastFrames) {

@@ -4,6 +4,7 @@
 #include <gtest/gtest.h>
 
 #include "atoll/diloco.h"
+#include "group/session.h"
 #include "kernels/device.h"
 #include "simulation/cluster.h"
 
@@ -77,6 +78,61 @@ TEST(SimulatedStaging, CollectivesReadAndWriteInTheStreamsOrder) {
       group.atomic([&] { group.allreduce(in.view(), Op::max); });
       group.allreduce(in.view());
       EXPECT_TRUE(in.get() == ramp(size, 12)) << size;
+    }
+  });
+}
+
+TEST(SimulatedStaging, ListsMixPlacesAndMayBeCompressed) {
+  on_three_peers([](Group& group, Host& host) {
+    for (const Algorithm algorithm : {Algorithm::one_hop, Algorithm::direct, Algorithm::ring}) {
+      for (const Compression compression : {Compression::none, Compression::int8}) {
+        std::vector<Values> expected{ramp(700'001, group.rank()), ramp(5, 1), ramp(400'000, 2)};
+        const OnGpu first(host, expected[0]);
+        Values second = expected[1];
+        const OnGpu third(host, expected[2]);
+        const auto sum = [&](const std::vector<TensorView>& all) {
+          return group.start({.kind = Call::Kind::allreduce,
+                              .in = all,
+                              .out = all,
+                              .options = {compression, {}, algorithm}});
+        };
+        sum({first.view(), std::span{second}, third.view()}).wait();
+        sum({std::span{expected[0]}, std::span{expected[1]}, std::span{expected[2]}}).wait();
+        EXPECT_TRUE(expected == (std::vector{first.get(), second, third.get()}));
+        EXPECT_NEAR(second[4], 12, 0.2);
+      }
+    }
+  });
+}
+
+TEST(SimulatedStaging, SharesAndMessagesReachTheGpu) {
+  on_three_peers([](Group& group, Host& host) {
+    const Values own = ramp(1'500'000, 1 + group.rank());
+    const OnGpu in(host, own);
+    const OnGpu share(host, Values(500'000));
+    const OnGpu whole(host, Values(own.size()));
+    group.call(
+        {.kind = Call::Kind::reduce_scatter, .in = {in.view()}, .allocate = share.allocator()});
+    EXPECT_TRUE(share.get() == group.reduce_scatter(std::span{own}));
+    group.call({.kind = Call::Kind::alltoall, .in = {in.view()}, .allocate = whole.allocator()});
+    EXPECT_TRUE(whole.get() == group.alltoall(std::span{own}));
+
+    const int source = (group.rank() + 2) % 3;
+    group.send(in.view(), (group.rank() + 1) % 3);
+    group.call({.kind = Call::Kind::recv, .out = {whole.view()}, .peer = source});
+    EXPECT_TRUE(whole.get() == ramp(own.size(), 1 + source));
+    group.reduce(in.view(), 2);
+    EXPECT_TRUE(in.get() == (group.rank() == 2 ? ramp(own.size(), 6) : own));
+  });
+}
+
+TEST(SimulatedStaging, TheDeviceFindsAPeakWhereverItIs) {
+  on_three_peers([](Group& group, Host& host) {
+    for (const std::size_t at : {0, 700, 4095, 4200}) {
+      Values values = ramp(4201, 1);
+      values[at] = group.rank() == 0 ? -2000 : 2000;
+      Session& session = group.session();
+      EXPECT_EQ(session.devices().peak(OnGpu(host, values).view(), session.pool()), 2000);
     }
   });
 }
