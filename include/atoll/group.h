@@ -147,6 +147,7 @@ class Group {
       return std::move(*result);
     }
   }
+  /// Whether this thread is in such a block.
   bool in_atomic() const;
   /// Runs `action` once the enclosing atomic block commits, or now if there is none.
   void on_commit(std::function<void()> action);

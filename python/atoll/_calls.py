@@ -9,6 +9,7 @@ from atoll import _core, _messages
 from atoll._arrays import Lane, framework_of
 from atoll._core import Kind
 from atoll._tree import flatten, rebuild
+from atoll.errors import Error
 
 T = TypeVar("T")
 Options = Mapping[str, Any]
@@ -213,7 +214,8 @@ class Calls:
         return self._run(Kind.send, background, options, _nothing, inputs, lane, peer=to, tag=tag)
 
     def recv(self, background: bool, timeout: float | None, source: int, tag: int, out: Any) -> Any:
-        lane = given = allocate = None
+        lane = None
+        allocate: Callable[..., Any]
         if out is None:
             receipt = _messages.Receipt(background)
             allocate, result = receipt.allocate, receipt.result
@@ -221,12 +223,19 @@ class Calls:
             outs = Operands(out)
             outs.targets(out)
             deferred = self._core.in_atomic
-            given = outs.make() if deferred or not outs.direct() else outs.export(outs.dense)
+            if deferred or not outs.direct():
+                outs.make()
             lane = outs.lane(background)
+
+            def into_out(wanted: _messages.Wanted, form: bytes, _: object) -> tuple[list[Any], int]:
+                _messages.check_form(wanted, form, outs.form)
+                return outs.export(outs.made or outs.dense), lane.stream if lane else 0
+
+            allocate = into_out
             result = outs.result if deferred else lambda: outs.take(outs.made or outs.dense)
         options = {"timeout": timeout}
         call = self._run(
-            Kind.recv, background, options, result, None, lane, given, allocate, "sum", source, tag
+            Kind.recv, background, options, result, None, lane, None, allocate, "sum", source, tag
         )
         if out is not None and deferred:
             self._core.on_commit(lambda: _take_on_commit(outs, outs, call if background else None))
@@ -298,7 +307,10 @@ def _nothing() -> None:
 
 
 def _take_on_commit(outs: Operands, source: Operands, handle: Handle[Any] | None) -> None:
-    if handle is not None:
-        handle.wait()
+    try:
+        if handle is not None:
+            handle.wait()
+    except (Error, ValueError):
+        return  # The block has dealt with that, or it would not have committed.
     if source.made is not None:
         outs.take(source.made)

@@ -1,5 +1,6 @@
 """The form of a message, so that its receiver gets the types that were sent. It travels as JSON."""
 
+import contextlib
 import json
 import sys
 from collections.abc import Sequence
@@ -9,7 +10,7 @@ import numpy as np
 
 from atoll._arrays import NUMPY, Lane, framework_of
 from atoll._tree import flatten, from_json, rebuild, to_json
-from atoll.errors import Error
+from atoll.errors import Error, Mismatch
 
 Wanted = Sequence[tuple[str, Sequence[int]]]
 
@@ -18,6 +19,28 @@ _LIKE = {"array": np.empty(0), "scalar": np.float32(), "number": 0}
 
 def describe(x: Any) -> str:
     return json.dumps(to_json(x, lambda leaf: framework_of(leaf).label(leaf)))
+
+
+def _read(wanted: Wanted, form: bytes) -> Any:
+    """The message, with a label in place of each array. A C++ peer need not give a form."""
+    if not form:
+        labels = ["tensor" if dtype == "bfloat16" else "array" for dtype, _ in wanted]
+        return labels[0] if len(labels) == 1 else labels
+    with contextlib.suppress(ValueError, KeyError, TypeError, RecursionError):
+        tree = from_json(json.loads(form), str)
+        if len(list(flatten(tree))) == len(wanted):
+            return tree
+    raise Error("the message has a form that Python cannot read")
+
+
+def check_form(wanted: Wanted, form: bytes, paths: str) -> None:
+    """`paths` are those of the leaves of `out`."""
+    sent = " ".join(path for path, _ in flatten(_read(wanted, form), ""))
+    if sent != paths or not wanted:
+        raise Mismatch(
+            f"the message holds {sent[:200] or 'one array or none'}, "
+            f"and out holds {paths[:200] or 'one array'}"
+        )
 
 
 class Receipt:
@@ -38,21 +61,9 @@ class Receipt:
         self._lane = CudaLane(self._device, self._background)
 
     def allocate(self, wanted: Wanted, form: bytes, _: object) -> tuple[list[Any], int]:
-        try:
-            # A C++ peer need not give a form.
-            labels = ["tensor" if dtype == "bfloat16" else "array" for dtype, _ in wanted]
-            self._tree = (
-                from_json(json.loads(form), str)
-                if form
-                else labels[0]
-                if len(labels) == 1
-                else labels
-            )
-            self._labels = [label for _, label in flatten(self._tree)]
-            pairs = list(zip(self._labels, wanted, strict=True))
-        except (ValueError, KeyError, TypeError, RecursionError) as error:
-            raise Error(f"the message has a form that Python cannot read: {error}") from None
-        self._arrays = [self._make(label, *array) for label, array in pairs]
+        self._tree = _read(wanted, form)
+        self._labels = [label for _, label in flatten(self._tree)]
+        self._arrays = [self._make(label, *wanted[i]) for i, label in enumerate(self._labels)]
         exported = [framework_of(array).export(array) for array in self._arrays]
         return exported, self._lane.stream if self._lane else 0
 

@@ -27,6 +27,10 @@ DType dtype_from(nb::dlpack::dtype type) {
   throw nb::type_error("Atoll does not take this dtype");
 }
 
+std::string describe(const TensorView& view) {
+  return std::string(to_string(view.dtype)) + " of shape " + to_string(view.shape);
+}
+
 }  // namespace
 
 TensorView view_of(const Array& array, Stream stream) {
@@ -81,7 +85,8 @@ std::function<void(const Arrival&)> allocator(nb::handle allocate) {
     for (std::size_t i = 0; i < arrival.arrays.size(); ++i) {
       TensorView& array = arrival.arrays[i];
       if (views.at(i).dtype != array.dtype || views[i].shape != array.shape) {
-        throw Error("the result does not fit the arrays that were made for it");
+        throw Mismatch("the message has " + describe(array) + ", and out has " +
+                       describe(views[i]));
       }
       array.data = destination(views[i]);
       array.place = views[i].place;

@@ -23,8 +23,7 @@ void AtomicBlock::call_in() {
   std::vector<PeerId> running;
   for (const auto& [id, vote] : votes_) {
     if (!roster_.has(id)) continue;
-    if (vote == Outcome::ok) done.push_back(id);
-    if (!vote) running.push_back(id);
+    (vote ? done : running).push_back(id);
   }
   roster_.call_in(done, running, "the end of its atomic block");
 }

@@ -17,7 +17,7 @@ class AtomicBlock {
   std::vector<PeerId> entrants() const;
 
   void vote(PeerId id, const Vote& vote);
-  /// Tells those still in the block of those that have finished it.
+  /// Tells those still in the block of those that have come out of it.
   void call_in();
   /// For a peer that disconnects or withdraws.
   void drop(PeerId id);

@@ -11,6 +11,19 @@ namespace libatoll {
 /// The GPU that some of the arrays are on, or the host.
 Place place_of(std::span<const TensorView> arrays);
 
+/// Runs `work`, and then waits for the place's stream, even if it throws. Nothing that it queued
+/// there is left to touch the arrays of a call that has ended.
+template <class Work>
+void until_complete(const Place& place, Work work) {
+  try {
+    work();
+  } catch (...) {
+    kernels::record(place)->wait();
+    throw;
+  }
+  kernels::record(place)->wait();
+}
+
 /// Where each rank's share of an array lies, in rows with the total last.
 std::vector<std::int64_t> row_offsets(const TensorView& array, const Call& call, std::size_t peers);
 /// Rows `first` to `end`. An array with no axes is one row.

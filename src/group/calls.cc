@@ -174,9 +174,10 @@ Handle Group::submit(Call call, bool will_wait) {
     auto detour =
         would_clobber(job->call, in_atomic()) ? by_detour(*this, *team_, job->call) : nullptr;
     job->work = [&session = *session_, &job = *job, detour = std::move(detour)] {
-      detour ? detour() : run(session, *job.team, job.call);
-      kernels::record(place_of(job.call.in))->wait();
+      until_complete(place_of(job.call.in),
+                     [&] { detour ? detour() : run(session, *job.team, job.call); });
     };
+    if (in_atomic()) session_->block.started.push_back(job);
   }
   session_->dispatcher().submit(job, will_wait);
   return {session_, job};

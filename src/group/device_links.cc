@@ -88,7 +88,7 @@ bool DeviceLinks::run(Wire& wire, const Place& place, bool all_linked,
   const net::Duration deadline = wire.now() + kTimeToExplain;
   await(wire, [&] { return wire.now() > deadline; });
   give_up();
-  throw Failed(*failure);
+  throw Failed(*failure + ". GPU tensors go through host memory from now on");
 }
 
 // Growing frees memory, which waits for the whole device, so NCCL must be done first.

@@ -33,8 +33,8 @@ class DeviceLinks {
 
   explicit DeviceLinks(Use use) : use_(use) {}
 
-  /// Whether NCCL was asked for, or has been used.
-  bool in_use() const { return required_ || used_; }
+  /// Whether NCCL was asked for or has been used, and has not been given up.
+  bool in_use() const { return used_; }
   /// Whether to ask for NCCL for a tensor there. Throws if it is required and missing.
   bool wanted(const Place& place);
   bool linked(const Wire& wire, const Place& place) const;
@@ -75,7 +75,10 @@ class DeviceLinks {
  private:
   using Transfer = engines::Communicator::Transfer;
 
-  void give_up() { use_ = Use::never; }
+  void give_up() {
+    use_ = Use::never;
+    used_ = false;
+  }
   void gather_and_combine(Wire& wire, const TensorView& in, std::span<const Transfer> parts,
                           const std::vector<bool>& contributes, std::size_t offset,
                           const Combine& combine);
@@ -88,7 +91,7 @@ class DeviceLinks {
 
   Use use_;
   const bool required_ = use_ == Use::always;
-  std::atomic<bool> used_ = false;
+  std::atomic<bool> used_ = required_;
   std::unique_ptr<engines::Communicator> communicator_;
   std::vector<coordinator::PeerId> members_;  // Of the communicator.
   int gpu_ = -1;

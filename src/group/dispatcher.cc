@@ -10,7 +10,7 @@ namespace {
 
 // What this thread is doing.
 thread_local bool serving = false;
-thread_local bool in_handler = false;
+thread_local bool handling = false;
 thread_local bool interrupted = false;
 thread_local bool patient = false;
 
@@ -21,15 +21,16 @@ std::exception_ptr failure(const char* text) { return std::make_exception_ptr(Er
 void Dispatcher::check_interrupt() {
   const auto& check = session_.options().check_interrupt;
   if (!check || serving || patient) return;
-  const ScopedValue handling(in_handler, true);
+  const ScopedValue inside(handling, true);
   interrupted = true;
   check();
   interrupted = false;
 }
 
+bool Dispatcher::in_handler() { return handling; }
+
 void Dispatcher::refuse_in_handler() {
-  if (in_handler)
-    throw Error("the group is in the middle of another call; make one call at a time");
+  if (handling) throw Error("the group is in the middle of another call; make one call at a time");
 }
 
 bool Dispatcher::has_work() const { return !queue_.empty() || session_.mailbox().busy(); }

@@ -39,7 +39,8 @@ class Dispatcher {
 
   /// Runs the session's check_interrupt, unless this is the communication thread.
   void check_interrupt();
-  /// Throws if this thread is in that.
+  /// Whether this thread is in that. The second throws if so.
+  static bool in_handler();
   static void refuse_in_handler();
 
  private:

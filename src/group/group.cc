@@ -19,11 +19,17 @@ using coordinator::Purpose;
 // Runs the block once, and gives what it threw. Its calls are done before it votes.
 std::exception_ptr attempt(Session& session, coordinator::Epoch epoch,
                            const std::function<void()>& block) {
-  session.deferred.emplace();
+  session.block.thread = std::this_thread::get_id();
+  session.block.on_commit.clear();
+  session.block.started.clear();
   std::exception_ptr thrown;
   Outcome outcome = Outcome::ok;
   try {
     block();
+    for (const auto& job : session.block.started) {
+      session.dispatcher().wait(*job, true);
+      if (job->error && !job->heeded) std::rethrow_exception(job->error);
+    }
   } catch (const PeerLost&) {
     thrown = std::current_exception();
     outcome = Outcome::retry;
@@ -34,6 +40,12 @@ std::exception_ptr attempt(Session& session, coordinator::Epoch epoch,
   const Session::Turn turn(session, !thrown);
   session.vote(epoch, outcome);
   return thrown;
+}
+
+std::vector<std::function<void()>> leave_block(Session& session) {
+  session.block.thread = std::thread::id();
+  session.block.started.clear();
+  return std::exchange(session.block.on_commit, {});
 }
 
 // Messages of a failed attempt must not pass for those of the next.
@@ -98,13 +110,12 @@ std::optional<Group> Group::split(std::optional<std::int64_t> color, std::int64_
   return Group(session_, session_->make_team(id, std::move(members)));
 }
 
-bool Group::in_atomic() const { return session_->deferred.has_value(); }
+bool Group::in_atomic() const { return session_->block.thread == std::this_thread::get_id(); }
 
 void Group::on_commit(std::function<void()> action) {
   session_->check_process();
   if (!in_atomic()) return action();
-  const Session::Floor floor(*session_);
-  session_->deferred->push_back(std::move(action));
+  session_->block.on_commit.push_back(std::move(action));
 }
 
 // Between its steps this thread does not drive, so that the block's async calls can run.
@@ -130,12 +141,11 @@ void Group::run_atomic(const std::function<void()>& block) {
       thrown = attempt(session, std::get<coordinator::Begin>(decision).epoch, block);
     }
   } catch (...) {
-    session.deferred.reset();
     session.withdraw();
+    leave_block(session);
     throw;
   }
-  const auto actions = *std::exchange(session.deferred, std::nullopt);
-  for (const auto& action : actions) action();
+  for (const auto& action : leave_block(session)) action();
 }
 
 void Group::heal() {
@@ -156,7 +166,12 @@ void Group::heal() {
   session_->mailbox().restart();
 }
 
-void Group::close() { team_->whole() ? session_->close() : void(team_->closed = true); }
+void Group::close() {
+  if (team_->whole()) return session_->close();
+  team_->closed = true;
+  session_->env().bell().ring();
+}
+
 bool Group::closed() const { return session_->closed() || team_->closed; }
 
 }  // namespace libatoll

@@ -31,10 +31,12 @@ void Handle::wait() const {
     Dispatcher::refuse_in_handler();
     session_->dispatcher().wait(*job_, true);
   }
+  job_->heeded = true;
   if (job_->error) std::rethrow_exception(job_->error);
 }
 
 void Handle::cancel() const {
+  job_->heeded = true;
   if (job_->done) return;
   session_->check_process();
   Dispatcher::refuse_in_handler();

@@ -22,6 +22,8 @@ struct Job {
   std::optional<net::Duration> deadline;
   std::atomic<bool> cancelled = false;
   std::atomic<int> waiters = 0;
+  /// Its caller has been told how it ended, or has given it up.
+  std::atomic<bool> heeded = false;
   /// `error` is set first. After this nothing touches the call's arrays.
   std::atomic<bool> done = false;
   std::exception_ptr error;

@@ -95,7 +95,9 @@ bool Mailbox::receive(PeerId id, Correspondent& peer, bool dig) {
   };
   Port* const port = id != session_.self().id && wanted() ? session_.port(id) : nullptr;
   int frames = 0;
-  while (port != nullptr && frames < kFramesAtOnce && wanted() && port->deliver(dig)) ++frames;
+  while (port != nullptr && frames < kFramesAtOnce && wanted() &&
+         port->deliver(session_.view().epoch, dig))
+    ++frames;
   return frames > 0;
 }
 
@@ -163,7 +165,15 @@ void Mailbox::fail(PeerId id, Correspondent& peer, Reason reason) {
     return error != nullptr;
   };
   std::erase_if(peer.asking, fails);
-  if (!peer.inbox.empty() && fails(peer.inbox.back().reader())) peer.inbox.back().discard();
+  if (!peer.inbox.empty() && peer.inbox.back().reader()) {
+    Letter& letter = peer.inbox.back();
+    if (const std::exception_ptr error = reason(*letter.reader())) {
+      const std::shared_ptr<Job> job =
+          letter.reader()->cancelled ? letter.take_back() : letter.discard();
+      unclaimed_ += letter.bytes_held();
+      finish(job, error);
+    }
+  }
   std::erase_if(peer.outbox, [&](Sending& message) {
     if (!fails(message.job())) return false;
     message.give_up();
@@ -176,6 +186,7 @@ void Mailbox::fail(PeerId id, Correspondent& peer, Reason reason) {
 void Mailbox::check(PeerId id, const Correspondent& peer, const Job& job, bool dead) {
   const bool sends = job.call.kind == Call::Kind::send;
   if (job.cancelled) throw Error("the call was cancelled");
+  if (job.team->closed) throw Error("the subgroup was closed before the call was done");
   if (sends || dead) session_.check_present(id);
   if (!sends) session_.check_sender(id, peer.ended, job.waiters > 0);
   if (!job.deadline) return;
@@ -186,7 +197,8 @@ void Mailbox::check(PeerId id, const Correspondent& peer, const Job& job, bool d
   deadline_ = std::min(deadline_.value_or(*job.deadline), *job.deadline);
 }
 
-bool Mailbox::pump(bool dig, bool sweep) {
+bool Mailbox::pump(bool exchanging, bool stalled) {
+  bool sweep = stalled;
   deadline_.reset();
   if (!busy() && !sweep) return false;
   const std::size_t finished = finished_;
@@ -198,20 +210,23 @@ bool Mailbox::pump(bool dig, bool sweep) {
     const Port* const port = id != session_.self().id ? session_.port(id) : nullptr;
     const bool closed = port != nullptr && port->link().closed();
     const bool sent = send(id, peer);
-    const bool received = receive(id, peer, dig || closed);
+    const bool received = receive(id, peer, !exchanging || stalled || closed);
     any |= sent || received;
     // Two peers that send to each other before they receive must not wait for ever.
     sweep |= !sent && !peer.outbox.empty();
+    const std::size_t before = finished_;
     fail(id, peer, [&, &id = id, &peer = peer](const Job& job) {
       const bool moving = job.call.kind == Call::Kind::send ? sent : received;
       if (moving && !job.cancelled && !job.deadline) return std::exception_ptr();
       return thrown_by([&] { check(id, peer, job, closed && !moving); });
     });
+    if (finished_ != before) match(peer);  // Another recv may take what one has left.
   }
   for (std::size_t i = 0; sweep && i < session_.everyone()->members().size(); ++i) {
     const PeerId id = session_.everyone()->members()[i];
     Port* const port = id != session_.self().id ? session_.port(id) : nullptr;
-    any |= port != nullptr && unclaimed_ < kMostUnclaimed && port->deliver(false);
+    any |= port != nullptr && unclaimed_ < kMostUnclaimed &&
+           port->deliver(session_.view().epoch, !exchanging);
   }
   return any || finished_ != finished;
 }

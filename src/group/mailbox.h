@@ -28,9 +28,10 @@ class Mailbox {
 
   /// Addresses what was posted, by the current view.
   void admit();
-  /// Says whether anything moved. `dig` is Port::deliver's. `sweep` takes in every message that is
-  /// next in its link.
-  bool pump(bool dig, bool sweep);
+  /// Says whether anything moved. While the driver is `exchanging` other frames, those are set
+  /// aside only if it is also `stalled`. That also makes it take in messages that nobody has asked
+  /// for.
+  bool pump(bool exchanging, bool stalled);
   void take(coordinator::PeerId from, const net::Header& header, const std::byte* payload);
 
   /// The soonest of any call.

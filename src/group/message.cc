@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "atoll/error.h"
+#include "base/bytes.h"
 #include "group/port.h"
 #include "kernels/device.h"
 
@@ -50,6 +51,16 @@ void Contents::copy(bool up) {
     std::byte* const host = copies_[i].get();
     auto* const device = static_cast<std::byte*>(arrays_[i].data);
     kernels::copy(arrays_[i].place, up ? device : host, up ? host : device, arrays_[i].bytes());
+  }
+}
+
+void Contents::recall(std::deque<net::Frame>& frames) const {
+  for (const Parcel::Piece& piece : std::span{pieces_}.first(next_)) {
+    if (piece.encoded()) continue;
+    std::byte* const room = frames.emplace_back(piece.bytes).payload().data();
+    if (const std::byte* from = parcel_.reread(piece, room); from != room) {
+      copy_bytes(room, {from, piece.bytes});
+    }
   }
 }
 
@@ -112,6 +123,9 @@ bool Letter::take(const net::Header& header, const std::byte* payload) {
 
 bool Letter::write(std::span<const std::byte> piece) {
   if (contents_->finished() || contents_->piece().bytes != piece.size()) return false;
+  if (contents_->piece().encoded()) {
+    frames_.push_back(copy_of({static_cast<std::uint32_t>(piece.size())}, piece.data()));
+  }
   contents_->write(piece.data());
   return true;
 }
@@ -124,11 +138,18 @@ void Letter::open(std::shared_ptr<Job> recv) {
   }
   require_like(call_->in, out);
   contents_.emplace(std::move(out), call_->options.compression);
-  for (; !frames_.empty(); frames_.pop_front()) {
-    if (!write(frames_.front().payload())) throw Error("a message does not fit its description");
+  for (auto early = std::exchange(frames_, {}); !early.empty(); early.pop_front()) {
+    if (!write(early.front().payload())) throw Error("a message does not fit its description");
   }
   held_ = 0;
   reader_ = std::move(recv);
+}
+
+// Encoded pieces come first in a parcel.
+std::shared_ptr<Job> Letter::take_back() {
+  contents_->recall(frames_);
+  for (const net::Frame& frame : frames_) held_ += frame.payload().size();
+  return std::move(reader_);
 }
 
 std::shared_ptr<Job> Letter::discard() {

@@ -29,6 +29,9 @@ class Contents {
     parcel_.write(pieces_[next_++], from, outgrows_cache(parcel_.bytes()));
   }
 
+  /// Adds the frames of the pieces that were written as they are.
+  void recall(std::deque<net::Frame>& frames) const;
+
  private:
   void copy(bool up);
 
@@ -82,6 +85,8 @@ class Letter {
   /// From now on it goes to that call's arrays. If this throws, it is as it was.
   void open(std::shared_ptr<Job> recv);
   const std::shared_ptr<Job>& reader() const { return reader_; }
+  /// Undoes open(), and gives that call.
+  std::shared_ptr<Job> take_back();
   /// Nobody gets it. What is still to come is dropped.
   std::shared_ptr<Job> discard();
   bool discarded() const { return discarded_; }
@@ -96,7 +101,8 @@ class Letter {
   description::Bytes description_;
   std::optional<Call> call_;
   std::size_t missing_ = 0;
-  std::deque<net::Frame> frames_;
+  std::deque<net::Frame>
+      frames_;  // Once it is open, only those that its arrays could not give back.
   std::size_t held_ = 0;
   std::shared_ptr<Job> reader_;
   std::optional<Contents> contents_;

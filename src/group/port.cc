@@ -19,14 +19,14 @@ const net::Header* Port::peek(const std::byte** payload) {
   }
   const net::Header* header = nullptr;
   while ((header = link_->peek(payload)) != nullptr && header->kind == net::Kind::message) {
-    deliver(false);
+    deliver(0, false);
   }
   return header;
 }
 
 void Port::release() { aside_.empty() ? link_->release() : aside_.pop_front(); }
 
-bool Port::deliver(bool dig) {
+bool Port::deliver(coordinator::Epoch view, bool dig) {
   const std::byte* payload = nullptr;
   while (const net::Header* header = link_->peek(&payload)) {
     if (header->kind == net::Kind::message) {
@@ -34,8 +34,10 @@ bool Port::deliver(bool dig) {
       link_->release();
       return true;
     }
-    if (!dig) break;
-    aside_.push_back(copy_of(*header, payload));
+    if (header->epoch >= view) {
+      if (!dig) break;
+      aside_.push_back(copy_of(*header, payload));
+    }
     link_->release();
   }
   return false;

@@ -72,14 +72,17 @@ void Session::start(std::unique_ptr<engines::LocalPort> local) {
   pool_ = std::make_unique<ThreadPool>(options_.threads > 0 ? options_.threads : share);
 }
 
-Session::~Session() { close(); }
+Session::~Session() {
+  close();
+  disconnect();
+}
 
 void Session::close() {
   if (options_.forked()) return;
   closing_ = true;
   env_->bell().ring();
   const std::lock_guard floor(floor_);
-  if (!line_) return;
+  if (!line_ || std::exchange(left_, true)) return;
   dispatcher_.stop();
 
   // Goodbye comes first, so that the links' closing is not taken for a fault. Both waits are
@@ -97,9 +100,14 @@ void Session::close() {
   env_->stop();
   devices_.reset();
   options_.claim.reset();
+  if (!Dispatcher::in_handler())
+    disconnect();  // Or else the interrupted call may be in the engine.
+}
+
+void Session::disconnect() {
   ports_.clear();
-  line_.reset();
   engine_.reset();
+  line_.reset();
 }
 
 std::string Session::name_of(PeerId id) const {
@@ -177,8 +185,7 @@ void Session::drive(const std::function<Progress()>& step,
 
     // A message may need the GPU, and must not wait for it behind what is being polled.
     const bool stalled = progress == Progress::none && now - moved >= kInterruptPeriod;
-    const bool carried =
-        progress != Progress::polling && mailbox_.pump(!exchanging || stalled, stalled);
+    const bool carried = progress != Progress::polling && mailbox_.pump(exchanging, stalled);
     net::Duration limit = kInterruptPeriod;
     for (const auto& deadline : {bounds.deadline, mailbox_.deadline()}) {
       if (deadline) limit = std::clamp(*deadline - now, {}, limit);
@@ -264,7 +271,7 @@ void Session::withdraw(int run) {
   const std::unique_ptr<Dispatcher, void (*)(Dispatcher*)> give(
       &dispatcher_, [](Dispatcher* one) { one->give(); });
   withdrawal_ = ++ticket_;
-  if (!line_) return;
+  if (left_) return;
   line_->send(Withdraw{ticket_, run, position()});
 
   // What the caller does next should come after it for the other peers too. But this may be a

@@ -174,8 +174,12 @@ class Session {
   void withdraw(int run = -1);
   [[noreturn]] static void raise(const coordinator::Dismissal& dismissal);
 
-  /// Set while an atomic block runs: what to do when it commits.
-  std::optional<std::vector<std::function<void()>>> deferred;
+  /// The attempt at an atomic block that is under way. The rest belongs to its thread.
+  struct Block {
+    std::atomic<std::thread::id> thread;
+    std::vector<std::function<void()>> on_commit;
+    std::vector<std::shared_ptr<Job>> started;  ///< Its async collectives.
+  } block;
 
  private:
   Session(std::shared_ptr<net::Env> env, SessionOptions options)
@@ -183,6 +187,7 @@ class Session {
 
   void start(std::unique_ptr<engines::LocalPort> local);
   void wait(std::uint32_t seen, net::Duration limit);
+  void disconnect();
   void take(coordinator::ToPeer message);
   void decide(coordinator::Ticket ticket, Decision decision);
   void check_bounds(net::Duration now, const std::function<std::string()>& awaited) const;
@@ -193,7 +198,7 @@ class Session {
   std::shared_ptr<net::Env> env_;
   SessionOptions options_;
   std::unique_ptr<engines::Engine> engine_;  // Null when alone.
-  std::unique_ptr<coordinator::Line> line_;  // Null once closed.
+  std::unique_ptr<coordinator::Line> line_;  // May be null once it has left.
   std::unique_ptr<ThreadPool> pool_;
   Staging staging_;
   DeviceLinks devices_{options_.nccl};
@@ -201,6 +206,7 @@ class Session {
 
   std::recursive_mutex floor_;
   std::atomic<bool> closing_ = false;
+  bool left_ = false;
   Dispatcher dispatcher_{*this, options_.background};
   Mailbox mailbox_{*this};
   const std::shared_ptr<Team> everyone_ = std::make_shared<Team>();

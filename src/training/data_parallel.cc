@@ -9,6 +9,7 @@
 #include "base/hash.h"
 #include "base/log.h"
 #include "base/scope.h"
+#include "group/arrays.h"
 #include "group/collectives.h"
 #include "training/buckets.h"
 #include "training/buffers.h"
@@ -180,8 +181,9 @@ class DataParallel::Stepper final : public training::Member {
       for (const TensorView& gradient : call.in) watch(gradient);
       return nullptr;
     }
-    const std::exception_ptr error = collectives::perform(wire, call, {weights, &peak_});
-    kernels::record(call.in[0].place)->wait();
+    std::exception_ptr error;
+    until_complete(call.in[0].place,
+                   [&] { error = collectives::perform(wire, call, {weights, &peak_}); });
     return error;
   }
 

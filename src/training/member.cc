@@ -112,7 +112,7 @@ Member::Result Member::agree(Report report,
       session_.vote(begin.epoch, outcome, std::move(reason));
     } catch (const DeviceLinks::Failed& failure) {
       session_.vote(begin.epoch, Outcome::retry);
-      log::warning("rounds go through host memory from now on: {}", failure.what());
+      log::warning("{}", failure.what());
     } catch (const Wire::Superseded&) {
       log::debug("attempt {} at round {} was called off", begin.epoch, begin.number);
     }

@@ -425,3 +425,102 @@ def test_spawn_raises_the_first_cause_and_can_be_interrupted():
         return atoll.spawn(lambda group: group.allreduce(1), 1)
 
     assert Process(main).result() == [1]
+
+
+def test_a_recv_in_atomic_ends_when_its_senders_block_fails(peers):
+    def peer(group):
+        def block():
+            if group.slot == 0:
+                raise KeyError("mine")
+            return group.recv(0) if group.size == 2 else "alone"
+
+        return group.atomic(block)
+
+    assert peers(2, peer, may_raise=KeyError) == ["'mine'", "alone"]
+
+
+def test_frames_of_a_failed_collective_do_not_hold_up_messages(peers, transport):
+    def peer(group):
+        if group.rank == 2:
+            return group.recv(0), group.recv(1)
+        failing = group.barrier_async()
+        group.send(0, 2)
+        with pytest.raises(atoll.PeerLost):
+            failing.wait()
+        group.heal()
+        group.send(ramp(1, 10**7), 1 - group.rank)
+        return group.recv(1 - group.rank)[-1]
+
+    assert peers(3, peer, **transport) == [10**7 - 1] * 2 + [(0, 0)]
+
+
+def test_atomic_answers_for_calls_that_nobody_waits_for_and_not_for_those_given_up(peers):
+    def peer(group):
+        x, unwritten = np.ones(2), np.zeros(2)
+
+        def block():
+            if group.slot == 2:
+                die()
+            group.recv_async(1 - group.rank, out=unwritten).cancel()
+            group.allreduce_async(x, out=x)
+
+        group.atomic(block)
+        return x.tolist(), unwritten.tolist()
+
+    assert peers(3, peer) == [([2, 2], [0, 0])] * 2 + [KILLED]
+
+
+def test_another_threads_recv_is_no_part_of_an_atomic_block(peers):
+    def peer(group):
+        out = np.zeros(2)
+
+        def block():
+            group.send(np.ones(2), 1 - group.rank)
+            thread = threading.Thread(target=lambda: group.recv(1 - group.rank, out=out))
+            thread.start()
+            thread.join()
+            return out.tolist()
+
+        return group.atomic(block)
+
+    assert peers(2, peer) == [[1, 1]] * 2
+
+
+@pytest.mark.parametrize("compression", ["none", "bf16"])
+def test_a_recv_that_is_cancelled_halfway_leaves_its_message_whole(serve, compression):
+    coordinator = serve("--peers", 2)
+    message = {"whole": ramp(1, 30_000_000), "real": np.ones(200_000, "f4")}
+
+    def sender(group):
+        return group.send(message, 1, compression=compression)
+
+    def receiver(group):
+        out = {key: np.zeros_like(array) for key, array in message.items()}
+        handle = group.recv_async(0, out=out)
+        while not out["whole"][1]:
+            os.sched_yield()
+        handle.cancel()
+        try:
+            got = handle.wait()
+        except atoll.Error:
+            out["whole"][:] = -1
+            got = group.recv(0)
+        return all((got[key] == array).all() for key, array in message.items())
+
+    started = coordinator.start_in_order([sender, receiver])
+    assert [one.result() for one in started] == [None, True]
+
+
+def test_a_message_goes_only_into_its_own_keys_and_closing_a_subgroup_ends_its_recv(peers):
+    def peer(group):
+        group.send({"a": np.ones(1), "b": np.zeros(1)}, 1 - group.rank)
+        with pytest.raises(atoll.Mismatch, match=r"'a'.*'c'"):
+            group.recv(1 - group.rank, out={"b": np.zeros(1), "c": np.zeros(1)})
+        with group.split(0) as part:
+            handle = part.recv_async(1 - group.rank)
+        with pytest.raises(atoll.Error, match="subgroup was closed"):
+            handle.wait()
+        group.barrier()
+        return group.recv(1 - group.rank, out={"b": np.ones(1), "a": np.zeros(1)})
+
+    assert peers(2, peer) == [{"a": 1, "b": 0}] * 2
