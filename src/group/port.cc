@@ -34,7 +34,7 @@ bool Port::deliver(coordinator::Epoch view, bool dig) {
       link_->release();
       return true;
     }
-    if (header->epoch >= view) {
+    if (header->kind != net::Kind::collective || header->epoch >= view) {
       if (!dig) break;
       aside_.push_back(copy_of(*header, payload));
     }
