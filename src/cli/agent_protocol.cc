@@ -9,7 +9,8 @@ namespace libatoll::cli {
 std::string Orders::encode() const {
   std::string bytes;
   const auto put = [&](const auto&... fields) { ((bytes += fmt::to_string(fields) + '\0'), ...); };
-  put(ATOLL_VERSION, peers.invite, peers.first_slot, peers.count, peers.host, folder, silence);
+  put(ATOLL_VERSION, peers.invite, peers.first_slot, peers.count, peers.host, peers.prefix_output,
+      folder, silence);
   put(peers.command.size());
   for (const std::string& word : peers.command) put(word);
   put(environment.size());
@@ -27,10 +28,13 @@ Orders Orders::decode(const std::function<char()>& next_byte) {
   // If a login script has read from the input, this field could be the invite. So it is not quoted.
   if (text() != ATOLL_VERSION)
     throw Error("it has Atoll " ATOLL_VERSION "; install the same version on all hosts");
-  Orders orders{
-      .peers = {.invite = text(), .first_slot = number(), .count = number(), .host = text()},
-      .folder = text(),
-      .silence = number()};
+  Orders orders{.peers = {.invite = text(),
+                          .first_slot = number(),
+                          .count = number(),
+                          .host = text(),
+                          .prefix_output = text() == "true"},
+                .folder = text(),
+                .silence = number()};
   for (int left = number(); left > 0; --left) orders.peers.command.push_back(text());
   for (int left = number(); left > 0; --left) {
     const std::string name = text();

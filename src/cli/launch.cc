@@ -83,7 +83,8 @@ int launch(LaunchOptions options) {
   Supervisor supervisor;
   HostedCoordinator coordinator(options_for_launch(settings));
   const auto on_end = [&](int slot) { coordinator.on_process_ended(launchers::peer_name(slot)); };
-  PeersPlan plan{options.command, coordinator.invite().encode(), 0, settings.peers};
+  PeersPlan plan{options.command,      coordinator.invite().encode(), 0, settings.peers, "",
+                 options.prefix_output};
   std::optional<LocalPeers> local;
   std::list<RemoteHost> remote;
   if (hosts.empty()) local.emplace(supervisor, plan, on_end);

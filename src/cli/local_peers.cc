@@ -62,9 +62,9 @@ LocalPeers::LocalPeers(Supervisor& supervisor, const PeersPlan& plan,
       if (!supervisor.stopping()) say(fmt::format("{} {}{}", name, ending.text, where));
     };
     const std::string prefix = '[' + name + "] ";
-    supervisor.add(
-        child.pid,
-        {{std::move(child.out), stdout, prefix}, {std::move(child.err), stderr, prefix}, ended});
+    supervisor.add(child.pid, {{std::move(child.out), stdout, plan.prefix_output ? prefix : ""},
+                               {std::move(child.err), stderr, prefix},
+                               ended});
     say(fmt::format("started {} (pid {}){}", name, child.pid, where));
   }
 }

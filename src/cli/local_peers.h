@@ -15,6 +15,7 @@ struct PeersPlan {
   int first_slot = 0;
   int count = 0;
   std::string host;  ///< Its name in messages; empty if the launch has only this machine.
+  bool prefix_output = true;
 };
 
 /// Starts peers on this machine, with its cores and GPUs shared out, and reports how they end.

@@ -2,6 +2,7 @@
 #include <unistd.h>
 
 #include <CLI/CLI.hpp>
+#include <cmath>
 
 #include "base/log.h"
 #include "cli/host_list.h"
@@ -60,6 +61,43 @@ void add_launch_options(CLI::App& command, LaunchOptions& options) {
   add_silence(command, options.coordinator.silence);
 }
 
+// Takes K, M, B and T after a number, as model sizes are written.
+CLI::Validator number_between(double least, double most) {
+  const auto convert = [=](std::string& text) {
+    char* end = nullptr;
+    double number = std::strtod(text.c_str(), &end);
+    const std::size_t unit = std::string_view("KMBT").find(static_cast<char>(std::toupper(*end)));
+    if (unit != std::string_view::npos) {
+      number *= std::pow(1000.0, static_cast<double>(unit + 1));
+      ++end;
+    }
+    text = fmt::format("{}", number);
+    const bool valid = *end == '\0' && number >= least && number <= most;
+    return valid ? "" : fmt::format("must be a number from {:g} to {:g}", least, most);
+  };
+  return {convert, ""};
+}
+
+void add_bench_options(CLI::App& command, BenchOptions& options) {
+  const auto add = [&](const char* name, auto& value, double least, double most, const char* help) {
+    return command.add_option(name, value, help)->transform(number_between(least, most));
+  };
+  add("--parameters", options.parameters, 1, 1e15, "Model sizes. Default: 10M,125M,1B,7B")
+      ->delimiter(',')
+      ->type_name("LIST");
+  add("--step-seconds", options.step_seconds, 1e-6, 1e6, "Times of one step. Default: 0.1,1,10")
+      ->delimiter(',')
+      ->type_name("LIST");
+  add("--share", options.share, 0.1, 99, "The part of the time that the exchange may take")
+      ->capture_default_str()
+      ->type_name("PERCENT");
+  add("--seconds", options.seconds, 0.1, 86'400, "About the longest that it measures")
+      ->capture_default_str()
+      ->type_name("S");
+  command.add_option("--compression", options.compression, "As for DiLoCo")->capture_default_str();
+  command.add_flag("--json", options.json, "Print one JSON object");
+}
+
 int run(int argc, char** argv) {
   // The demo is a Python program with options of its own.
   if (argc > 1 && std::string_view(argv[1]) == "demo") {
@@ -93,6 +131,12 @@ int run(int argc, char** argv) {
             "The most peers at once, and so the number of data shards");
   add_silence(server, serving.silence);
 
+  BenchOptions measuring;
+  CLI::App& benchmark =
+      *app.add_subcommand("bench", "Measure a group's links, and suggest sync_every");
+  add_bench_options(benchmark, measuring);
+  add_launch_options(benchmark, launching);
+
   app.add_subcommand("demo", "Train a small transformer on several peers");
 
   // Only Atoll itself runs these two, and an empty group hides them.
@@ -112,6 +156,13 @@ int run(int argc, char** argv) {
   }
   if (launcher.parsed()) return launch(launching);
   if (server.parsed()) return serve(serving);
+  if (benchmark.parsed()) {
+    if (benchmark.count("--peers") + benchmark.count("--hosts") == 0 &&
+        benchmark.count("--silence") + benchmark.count("--env") > 0) {
+      throw std::invalid_argument("--silence and --env have no effect without -n or --hosts");
+    }
+    return bench(measuring, launching);
+  }
   if (embedded.parsed()) return coordinate(coordinating);
   if (remote.parsed()) return agent();
   fmt::print(stderr, "{}", app.help());

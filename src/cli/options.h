@@ -22,6 +22,16 @@ struct LaunchOptions {
   std::vector<std::string> ssh_options;
   std::vector<std::string> variables;  ///< NAME or NAME=VALUE.
   std::vector<std::string> command;
+  bool prefix_output = true;  ///< Standard error has a prefix in any case.
+};
+
+struct BenchOptions {
+  double seconds = 20;
+  std::vector<double> parameters{10e6, 125e6, 1e9, 7e9};
+  std::vector<double> step_seconds{0.1, 1, 10};
+  double share = 5;  ///< In percent.
+  std::string compression = "int8";
+  bool json = false;
 };
 
 struct CoordinateOptions {
@@ -33,6 +43,8 @@ struct CoordinateOptions {
 /// These return the program's exit status, and throw on what keeps them from starting.
 int serve(const CoordinatorOptions& options);
 int launch(LaunchOptions options);
+/// Runs as a peer, or launches itself if `launching` says how many.
+int bench(const BenchOptions& options, LaunchOptions launching);
 /// Runs the coordinator of a job under torchrun, mpirun or srun.
 int coordinate(const CoordinateOptions& options);
 /// Runs one host's peers for `launch`, which holds its standard streams.

@@ -144,21 +144,26 @@ def network():
         yield network
 
 
+@contextlib.contextmanager
 def serving(kind, hosts):
     with tempfile.TemporaryDirectory() as folder:
         servers = kind(hosts, folder)
-        yield servers
-        servers.stop()
+        try:
+            yield servers
+        finally:
+            servers.stop()
 
 
 @pytest.fixture(scope="module")
 def slurm_servers(network):
-    yield from serving(Slurm, network[:2])
+    with serving(Slurm, network[:2]) as servers:
+        yield servers
 
 
 @pytest.fixture(scope="module")
 def ssh(network):
-    yield from serving(Ssh, network[:2])
+    with serving(Ssh, network[:2]) as servers:
+        yield servers
 
 
 @pytest.fixture
@@ -629,3 +634,55 @@ def test_localhost_needs_no_ssh(jobs):
     options = ["--hosts", "localhost:2", "--listen", "127.0.0.1:0"]
     jobs.run(ATOLL, "launch", *options, jobs.script(TRAIN), PATH="/nowhere")
     assert jobs.reports() == trained([0, 1])
+
+
+# atoll bench
+
+
+def test_bench_prints_every_pair_and_suggests_what_its_figures_imply(jobs):
+    options = ["--parameters", "125M,1.5b", "--step-seconds", "0.5", "--share", 10, "--json"]
+    output = jobs.run(ATOLL, "bench", "-n", 3, "--seconds", 4, *options)
+    [report] = [json.loads(line) for line in output.splitlines() if line.startswith("{")]
+    assert report["peers"] == ["peer-0", "peer-1", "peer-2"]
+    # A busy machine may run out of time before the last pair.
+    pairs = [(link["from"][-1], link["to"][-1]) for link in report["links"]]
+    assert pairs == [("0", "1"), ("1", "2"), ("0", "2")][: max(len(pairs), 1)]
+    assert {time["compression"] for time in report["allreduce"]} == {"none", "int8"}
+    small, large = report["suggestions"]
+    assert (small["parameters"], large["parameters"]) == (125e6, 1.5e9)
+    assert small["exchange_seconds"] < large["exchange_seconds"]
+    for one in (small, large):
+        exchange, steps = one["exchange_seconds"], one["sync_every"]
+        assert (
+            exchange / (exchange + 0.5 * steps) <= 0.1 < exchange / (exchange + 0.5 * (steps - 1))
+        )
+
+
+def test_bench_runs_under_mpirun_and_prints_tables(jobs, mpirun):
+    output = jobs.run(mpirun, "-n", 2, ATOLL, "bench", "--seconds", 0.5, "--compression", "none")
+    assert output.startswith("2 peers, mpi engine\n")
+    for start in ("peer-0 to peer-1 ", "4 KiB ", "125M ", "7B "):
+        assert output.count(f"\n{start}") == 1, output
+
+
+def test_bench_stops_early_in_a_large_group_and_says_so(jobs):
+    output = jobs.run(ATOLL, "launch", "-n", 12, "atoll", "bench", "--seconds", 0.1)
+    assert " of 66 pairs; for more, raise --seconds" in output
+
+
+def test_bench_never_reports_more_than_the_wire_can_carry(jobs):
+    with (
+        network_or_skip(2, bits_per_second=20e6, round_trip=0.02) as far,
+        serving(Ssh, far) as servers,
+    ):
+        options = ["--ssh-config", servers.config, "--hosts", "a:1,b:1", "--seconds", 2, "--json"]
+        output = jobs.run(*far[0].prefix, ATOLL, "bench", *options)
+    [report] = [json.loads(line) for line in output.splitlines() if line.startswith("{")]
+    [link] = report["links"]
+    assert link["round_trip"] >= 0.02
+    # A busy machine lengthens the round trip, and at most half of a time is put down to that.
+    assert 0 < link["bits_per_second"] < 2 * 20e6
+    assert 0 < link["bits_per_second_back"] < 2 * 20e6
+    for time in report["allreduce"]:
+        size = time["values"] * {"none": 4, "int8": 1}[time["compression"]]
+        assert time["seconds"] > size * 8 / 20e6
