@@ -5,12 +5,12 @@
 #include <unistd.h>
 
 #include <csignal>
-#include <filesystem>
 #include <future>
 
 #include "atoll/error.h"
 #include "cli/hosted_coordinator.h"
 #include "cli/options.h"
+#include "launchers/shared_folder.h"
 
 namespace libatoll::cli {
 namespace {
@@ -43,8 +43,7 @@ int coordinate(const CoordinateOptions& options) {
   for (const int stream : {STDOUT_FILENO, STDERR_FILENO}) ::dup2(nothing, stream);
 
   if (std::getchar() == EOF) {
-    std::error_code ignored;
-    std::filesystem::remove_all(options.scratch, ignored);
+    if (!options.scratch.empty()) launchers::remove_shared_folder(options.scratch);
     return 1;
   }
   coordinator.when_idle([&idle] { idle.set_value(); });

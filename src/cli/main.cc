@@ -71,8 +71,8 @@ CLI::Validator number_between(double least, double most) {
       number *= std::pow(1000.0, static_cast<double>(unit + 1));
       ++end;
     }
-    text = fmt::format("{}", number);
     const bool valid = *end == '\0' && number >= least && number <= most;
+    text = fmt::format("{}", number);
     return valid ? "" : fmt::format("must be a number from {:g} to {:g}", least, most);
   };
   return {convert, ""};

@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <filesystem>
+#include <thread>
 
 #include "atoll/error.h"
 #include "coordinator/invite.h"
@@ -14,6 +15,7 @@
 namespace libatoll::launchers {
 namespace {
 
+constexpr int kTriesToRemove = 100;
 constexpr const char* kAdvice = "set ATOLL_SHARED_DIR to a folder that all nodes can write";
 
 // On NFS, opening a folder also ends the wait for names that were cached as missing from it.
@@ -30,13 +32,8 @@ class SharedFolder final : public Board {
     enter();
   }
 
-  // The folder is first renamed, so that nobody adds a file while it is emptied.
   ~SharedFolder() override {
-    if (!owner_) return;
-    const std::string aside = path_ + ".done";
-    std::error_code ignored;
-    std::filesystem::remove_all(::rename(path_.c_str(), aside.c_str()) == 0 ? aside : path_,
-                                ignored);
+    if (owner_) remove_shared_folder(path_);
   }
 
   void set(const std::string& key, const std::string& text) override {
@@ -89,6 +86,21 @@ class SharedFolder final : public Board {
 };
 
 }  // namespace
+
+// Other ranks add files for as long as they find the folder, so it is renamed first. Each of them
+// may still finish one write.
+void remove_shared_folder(const std::string& path) {
+  const std::string aside = path + ".done";
+  ::rename(path.c_str(), aside.c_str());
+  for (const std::string& folder : {aside, path}) {
+    std::error_code error;
+    for (int tries = 0; tries < kTriesToRemove; ++tries) {
+      std::filesystem::remove_all(folder, error);
+      if (!error) break;
+      std::this_thread::sleep_for(std::chrono::milliseconds(10));
+    }
+  }
+}
 
 std::unique_ptr<Board> open_shared_folder(const Job& job, Wait& wait) {
   return std::make_unique<SharedFolder>(job, wait);

@@ -10,4 +10,6 @@ namespace libatoll::launchers {
 /// folder, and removes it with the board. The others wait for it.
 std::unique_ptr<Board> open_shared_folder(const Job& job, Wait& wait);
 
+void remove_shared_folder(const std::string& path);
+
 }  // namespace libatoll::launchers
