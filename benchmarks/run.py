@@ -3,6 +3,7 @@
 import argparse
 import importlib.metadata
 import itertools
+import json
 import os
 import re
 import shutil
@@ -24,6 +25,7 @@ ROUND_MEMORY_TARGET = 3
 # Two models, up to three more copies for each side, and PyTorch itself.
 ROUND_BYTES_A_PEER = 4_600_000_000
 ALLREDUCE_TARGETS = {4 << 10: 10, 1 << 20: 3, 64 << 20: 2}
+OVERHEAD_TARGET = 0.5
 
 
 def launch(peers: int, program: Path, *arguments: object) -> str:
@@ -111,7 +113,34 @@ def allreduce() -> None:
     results.print_table("All-reduce: the sum of float32 values", header, table, notes)
 
 
-BENCHMARKS = {"round": diloco_round, "allreduce": allreduce}
+def data_parallel() -> None:
+    table = []
+    for peers in PEER_COUNTS:
+        print(f"running data_parallel.py on {peers} peers", file=sys.stderr)
+        with tempfile.TemporaryDirectory(prefix="atoll-bench-") as scratch:
+            launch(peers, HERE / "data_parallel.py", scratch)
+            found = json.loads(Path(scratch, "results.json").read_text())
+        for name, times in found.items():
+            alone, ours, theirs = (
+                times["alone"],
+                times["Atoll"],
+                min(times["DDP"], times["DDP views"]),
+            )
+            share = (ours - alone) / (theirs - alone)
+            cells = [str(peers), name, f"{times['parameters'] / 1e6:.1f}M"]
+            cells += map(results.duration, (alone, ours, theirs))
+            verdict = results.verdict(share <= OVERHEAD_TARGET)
+            table.append([*cells, f"{share:.2f}", f"{OVERHEAD_TARGET} {verdict}"])
+    header = ["peers", "model", "parameters", "alone", "Atoll", "DDP", "overhead", "at most"]
+    notes = [
+        "alone: all peers take the step at once, with no exchange.",
+        "DDP: over Gloo, with or without gradient_as_bucket_view, whichever is faster.",
+        "overhead: what Atoll adds to the step, as a share of what DDP adds.",
+    ]
+    results.print_table("A data-parallel step", header, table, notes)
+
+
+BENCHMARKS = {"round": diloco_round, "allreduce": allreduce, "data-parallel": data_parallel}
 
 
 def main() -> None:

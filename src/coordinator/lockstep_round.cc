@@ -15,6 +15,10 @@ LockstepRound::LockstepRound(std::vector<Participant> participants, const Progre
                              bool founding)
     : Round(std::move(participants), progress, founding),
       meeting_(!std::ranges::all_of(participants_, &Participant::member)) {
+  const std::vector<Participant*> trainers = present(trains);
+  for (const Participant* one : trainers) {
+    meeting_ |= one->report.fingerprint != trainers.front()->report.fingerprint;
+  }
   for (Participant& one : participants_) one.report.has_work &= !meeting_;
 }
 
@@ -62,34 +66,35 @@ void LockstepRound::plan_step(const std::vector<Participant*>& trainers, Begin& 
   begin.changed_buffers.assign(buffers.begin(), buffers.end());
 }
 
-// Among the members whose model has been through the most rounds, the most common one wins.
-Round::Participant* LockstepRound::newest() {
-  const auto holders = present([](const Participant& one) { return one.member && !one.fetching; });
+// Among the finite models that have been through the most rounds, the most common one wins.
+Round::Participant* LockstepRound::newest(std::vector<Participant*> holders) {
+  std::erase_if(holders, [](const Participant* one) { return !one->member || one->fetching; });
   std::map<std::pair<std::int64_t, std::uint64_t>, int> counts;
   const auto state = [](const Participant* one) {
     return std::pair{one->report.lockstep.age, one->report.fingerprint};
   };
   for (const Participant* one : holders) ++counts[state(one)];
   const auto best = std::ranges::max_element(holders, {}, [&](const Participant* one) {
-    return std::pair{one->report.lockstep.age, counts[state(one)]};
+    return std::tuple{one->report.lockstep.finite, one->report.lockstep.age, counts[state(one)]};
   });
   return best != holders.end() ? *best : nullptr;
 }
 
 bool LockstepRound::plan_handover(const std::vector<Participant*>& trainers, Begin& begin) {
-  const auto founders = present([](const Participant& one) { return one.report.usable; });
-  const Participant* donor = !trainers.empty()  ? trainers.front()
-                             : !founding()      ? newest()
-                             : founders.empty() ? nullptr
-                                                : founders.front();
+  const auto finite = present([](const Participant& one) { return one.report.lockstep.finite; });
+  const Participant* donor = finite.empty() ? nullptr : finite.front();
+  if (!founding()) {
+    donor = newest(trainers.empty() ? present([](const Participant&) { return true; }) : trainers);
+  }
   if (donor == nullptr) return false;
   begin.donor = donor->id;
   for (Participant& one : participants_) {
     if (!one.present) continue;
-    const bool behind = trainers.empty() && one.report.fingerprint != donor->report.fingerprint;
+    const bool behind =
+        (trainers.empty() || trains(one)) && one.report.fingerprint != donor->report.fingerprint;
     if (&one != donor && (!one.member || one.fetching || behind)) {
       if (one.member && one.report.lockstep.age == donor->report.lockstep.age && !one.fetching) {
-        rejected_[one.name] = "its model differed from the others' at the end, and was replaced";
+        rejected_[one.name] = "its model had drifted from the others', and was replaced";
       }
       one.fetching = true;
       begin.fetchers.push_back(one.id);
@@ -104,7 +109,8 @@ bool LockstepRound::plan_handover(const std::vector<Participant*>& trainers, Beg
 
 Lineup LockstepRound::lineup() const {
   Lineup lineup;
-  const Participant* oldest = nullptr;
+  std::vector<const Participant*> staying;
+  std::map<std::string_view, int> counts;
   std::set<std::uint32_t> buffers;
   bool any_used = false;
   for (const Participant& one : participants_) {
@@ -119,12 +125,16 @@ Lineup LockstepRound::lineup() const {
     lineup.trainers.push_back(one.id);
     lineup.weights.push_back(one.report.weight);
     buffers.insert(one.report.changed_buffers.begin(), one.report.changed_buffers.end());
-    if (oldest == nullptr || one.id < oldest->id) oldest = &one;
+    staying.push_back(&one);
+    ++counts[step.settings];
   }
   lineup.buffers.assign(buffers.begin(), buffers.end());
-  if (oldest == nullptr || meeting_) return lineup;
-  lineup.order = oldest->report.lockstep.order;
-  lineup.settings = oldest->report.lockstep.settings;
+  if (staying.empty() || meeting_) return lineup;
+  const Participant* usual = std::ranges::max(staying, {}, [&](const Participant* one) {
+    return std::pair{counts[one->report.lockstep.settings], ~one->id};
+  });
+  lineup.order = usual->report.lockstep.order;
+  lineup.settings = usual->report.lockstep.settings;
   return lineup;
 }
 

@@ -7,7 +7,8 @@ namespace libatoll::coordinator {
 /// A round of data parallel. It is one of three:
 ///
 /// - a step among the members that still train, which needs no attempt if all hold its result;
-/// - a meeting, in which founders or newcomers become replicas, and nobody's work counts;
+/// - a meeting, in which founders, newcomers and peers that have drifted become replicas, and
+///   nobody's work counts;
 /// - the closing, in which all that have stayed get the newest model.
 ///
 /// An attempt takes only those that it needs. It has a donor unless it is a step.
@@ -25,7 +26,7 @@ class LockstepRound final : public Round {
 
  private:
   std::vector<Participant*> present(bool (*wanted)(const Participant&));
-  Participant* newest();
+  static Participant* newest(std::vector<Participant*> holders);
   void plan_step(const std::vector<Participant*>& trainers, Begin& begin);
   bool plan_handover(const std::vector<Participant*>& trainers, Begin& begin);
 

@@ -12,8 +12,8 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Contact, addresses, fingerprint, host, local_
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Member, id, name, slot, contact)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Dealings, collectives, messages)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Position, view, sequence, with)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Lockstep, on, age, between_steps, holds_result_of, unused, order,
-                                   settings)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Lockstep, on, age, finite, between_steps, holds_result_of,
+                                   unused, order, settings)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Lineup, unused, settings, order, trainers, weights, buffers)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Report, run, spec, fingerprint, usable, on_device, has_work,
                                    full, steps, cursor, weight, leaving, unsure, patient, stopped,

@@ -65,6 +65,7 @@ using Spec = std::vector<std::pair<std::string, std::string>>;
 struct Lockstep {
   bool on = false;
   std::int64_t age = 0;        ///< The last round that its model has been through.
+  bool finite = true;          ///< Its model is, or was not looked at.
   bool between_steps = false;  ///< Its optimizer has stepped since then.
   /// It has made the step's exchange ahead of the round, among this many peers.
   std::size_t holds_result_of = 0;
@@ -79,7 +80,7 @@ inline constexpr const char* kUnusableGradients =
 /// What a data-parallel commit says of its step, and of how the next is to go.
 struct Lineup {
   std::vector<std::uint32_t> unused;  ///< By every contributor.
-  std::string settings;               ///< Of the peer that has been there longest, as is the order.
+  std::string settings;               ///< The most common, or the oldest peer's. So is the order.
   std::vector<std::uint32_t> order;
   std::vector<PeerId> trainers;
   std::vector<double> weights;

@@ -22,9 +22,9 @@ class Port {
   const net::Header* peek(const std::byte** payload);
   void release();
 
-  /// Gives the mailbox the next frame of a message, and says if there was one. Other frames that
-  /// are in the way are dropped if they are from before `view`. With `dig` the rest are set aside,
-  /// which moves what peek() gave.
+  /// Gives the mailbox the next frame of a message, and says if there was one. Frames in the way
+  /// are dropped if they are of collectives before `view`. With `dig` the rest are set aside, which
+  /// moves what peek() gave.
   bool deliver(coordinator::Epoch view, bool dig);
 
  private:

@@ -174,6 +174,9 @@ class Session {
   void withdraw(int run = -1);
   [[noreturn]] static void raise(const coordinator::Dismissal& dismissal);
 
+  /// A peer is in one run at a time.
+  std::atomic<bool> in_run = false;
+
   /// The attempt at an atomic block that is under way. The rest belongs to its thread.
   struct Block {
     std::atomic<std::thread::id> thread;

@@ -3,8 +3,10 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <limits>
+#include <map>
 
 #include "base/hash.h"
 #include "base/log.h"
@@ -25,6 +27,14 @@ namespace {
 
 using namespace coordinator;
 using training::Ballot;
+
+// Replicas are compared after rounds 1, 2, 4 and so on, and then this often.
+constexpr std::int64_t kRoundsBetweenChecks = 256;
+
+bool is_checked(std::int64_t age) {
+  return age % kRoundsBetweenChecks == 0 ||
+         (age < kRoundsBetweenChecks && std::has_single_bit(static_cast<std::uint64_t>(age)));
+}
 
 void raise_if(const std::exception_ptr& error) {
   if (error) std::rethrow_exception(error);
@@ -53,12 +63,10 @@ class DataParallel::Stepper final : public training::Member {
     joining.spec.insert(joining.spec.end(),
                         {{"bucket_bytes", fmt::to_string(buckets_->bucket_bytes())},
                          {"sparse", fmt::format("[{}]", fmt::join(options_.sparse, ", "))}});
-    for (const TensorView& view : tensors_.with(Role::trained)) {
-      joining.usable &= std::isfinite(session_.devices().peak(view, session_.pool()));
-    }
+    joining.lockstep.finite = !first_not_finite();
     round(joining);
     steps_ = record_.step;
-    age_ = record_.number;
+    age_ = met_at_ = record_.number;
   }
 
   void locate_buffers(std::vector<TensorView> buffers) {
@@ -109,11 +117,13 @@ class DataParallel::Stepper final : public training::Member {
     const Session::Turn turn(session_, ahead_.empty());
     ahead_.clear();
     Report leaving = report(true);
+    leaving.cursor -= looping_ && cursor_ != last_pass_ ? 1 : 0;  // That pass took no step.
     leaving.unsure = !leaving.stopped;
     leaving.fingerprint = fingerprint();
-    leaving.lockstep = {.on = true, .age = age_};
+    leaving.lockstep = {.on = true, .age = age_, .finite = !first_not_finite()};
     while (state_ == State::member) record(round(leaving), 0);
     buckets_.reset();
+    require_finite();
   }
 
   void abandon() override {
@@ -125,10 +135,28 @@ class DataParallel::Stepper final : public training::Member {
 
   std::uint64_t fingerprint() {
     tensors_.locate();
-    return training::fingerprint_of(tensors_);
+    return training::fingerprint_of(tensors_.all());
   }
 
  private:
+  std::optional<std::size_t> first_not_finite() {
+    const std::vector<TensorView> trained = tensors_.with(Role::trained);
+    for (std::size_t i = 0; i < trained.size(); ++i) {
+      if (!std::isfinite(session_.devices().peak(trained[i], session_.pool()))) return i;
+    }
+    return std::nullopt;
+  }
+
+  void require_finite() {
+    tensors_.locate();
+    if (const auto index = first_not_finite()) {
+      throw Error(log::printable(fmt::format(
+          "the optimizer has made {} NaN or infinite, from finite gradients. Its rate may be too "
+          "high, or its epsilon too small for the dtype",
+          tensors_.name_of_trained(*index))));
+    }
+  }
+
   void capture_buffers() {
     buffers_.bind(tensors_.with(Role::buffer));
     buffers_.capture();
@@ -145,14 +173,15 @@ class DataParallel::Stepper final : public training::Member {
 
   void send_buckets(bool end) {
     while (std::optional<Call> call = buckets_->next(end)) {
-      const Place computed = call->in[0].place;
-      for (std::size_t i = 0; options_.stream != nullptr && i < call->in.size(); ++i) {
-        call->in[i].place.stream = call->out[i].place.stream = options_.stream;
+      std::map<void*, std::shared_ptr<kernels::Event>> written;  // By stream.
+      for (std::size_t i = 0; i < call->in.size(); ++i) {
+        Place& place = call->in[i].place;
+        if (!written.contains(place.stream)) written[place.stream] = kernels::record(place);
+        if (options_.stream != nullptr) place.stream = call->out[i].place.stream = options_.stream;
       }
       run_ahead(
-          [this, call = *std::move(call),
-           written = std::shared_ptr(kernels::record(computed))](Wire& wire) {
-            written->wait();
+          [this, call = *std::move(call), written = std::move(written)](Wire& wire) {
+            for (const auto& [stream, event] : written) event->wait();
             return reduce(wire, call, lineup_.weights);
           },
           !end);
@@ -236,7 +265,7 @@ class DataParallel::Stepper final : public training::Member {
       if (state_ != State::joining) tensors_.locate();
       std::vector<std::uint32_t> order = buckets_->order();
       if (training::hand_over(wire, begin, tensors_, options_, order)) {
-        buckets_->arrange(order);
+        if (state_ == State::joining) buckets_->arrange(order);
         tensors_.locate();
         capture_buffers();
       }
@@ -275,30 +304,38 @@ class DataParallel::Stepper final : public training::Member {
     step.usable = gradients_are_usable(lineup_.weights);
     step.on_device = session_.devices().wanted(buckets_->place());
     std::ranges::set_union(lineup_.buffers, changed_, std::back_inserter(step.changed_buffers));
-    step.lockstep = {.on = true,
-                     .age = age_,
-                     .between_steps = steps_ >= record_.step,
-                     .holds_result_of = whole ? lineup_.trainers.size() : 0,
-                     .unused = buckets_->unused(),
-                     .settings = settings};
+    step.lockstep = {
+        .on = true,
+        .age = age_,
+        .between_steps = steps_ >= record_.step && !(looping_ && cursor_ == last_pass_),
+        .holds_result_of = whole ? lineup_.trainers.size() : 0,
+        .unused = buckets_->unused(),
+        .settings = settings};
+    if (age_ != met_at_ && is_checked(age_)) {
+      tensors_.locate();
+      step.fingerprint = training::fingerprint_of(tensors_.with(Role::trained));
+      step.lockstep.finite = !first_not_finite();
+    }
     if (!arranged_) step.lockstep.order = buckets_->order_seen();
     while (true) {
       Result result = round(step);
       if (result.commit.counted) return result;
       step.lockstep.holds_result_of = 0;
+      step.fingerprint = 0;  // As the newcomers say.
     }
   }
 
   Averaged apply(const Result& result, const std::string& settings, net::Duration start) {
     const Lineup& lineup = result.commit.lineup;
     if (settings != lineup.settings) {
-      throw Mismatch(
-          log::printable(fmt::format("{} would step with {}, and the run steps with {}, so its "
-                                     "model would drift apart. A peer "
-                                     "that joins late needs the scheduler= option",
-                                     session_.self().name, settings, lineup.settings)));
+      throw Mismatch(log::printable(fmt::format(
+          "{} is not in step with the run: it has {}, where the run has {}. Every peer must make "
+          "the "
+          "same backward passes and optimizer steps, and one that joins late needs scheduler=",
+          session_.self().name, settings, lineup.settings)));
     }
     averaged_.usable = !record_.contributors.empty();
+    if (!averaged_.usable) require_finite();
     averaged_.unused = lineup.unused;
     if (averaged_.usable && !in_place_) buckets_->apply(session_.pool());
     if (!lineup.buffers.empty()) buffers_.apply();
@@ -307,6 +344,7 @@ class DataParallel::Stepper final : public training::Member {
     buckets_->arrange(lineup.order);
     arranged_ = unreported_ = true;
     age_ = record_.number;
+    last_pass_ = cursor_;
     spoiled_ = false;
     peak_ = 0;
     bytes_ahead_ = 0;
@@ -324,7 +362,9 @@ class DataParallel::Stepper final : public training::Member {
   Lineup lineup_;
   std::shared_ptr<Team> team_;  // Of its trainers.
   std::int64_t steps_ = 0;
-  std::int64_t age_ = 0;  // The last round that its model has been through.
+  std::int64_t age_ = 0;         // The last round that its model has been through.
+  std::int64_t met_at_ = 0;      // Its age when it joined.
+  std::int64_t last_pass_ = -1;  // Of the loop, in which there was a round.
   bool arranged_ = false;
   bool unreported_ = false;
 

@@ -11,9 +11,9 @@ namespace {
 
 constexpr std::uint64_t kLongestDescription = 256 << 20;
 
-Frozen snapshot(const Tensors& tensors) {
+Frozen snapshot(std::vector<TensorView> tensors) {
   Frozen all;
-  all.bind(tensors.all());
+  all.bind(std::move(tensors));
   all.capture();
   return all;
 }
@@ -59,14 +59,16 @@ void fetch(Wire& wire, std::size_t donor, const DataParallelOptions& options) {
 
 }  // namespace
 
-std::uint64_t fingerprint_of(const Tensors& tensors) { return snapshot(tensors).fingerprint(); }
+std::uint64_t fingerprint_of(std::vector<TensorView> tensors) {
+  return snapshot(std::move(tensors)).fingerprint();
+}
 
 bool hand_over(Wire& wire, const coordinator::Begin& begin, const Tensors& tensors,
                const DataParallelOptions& options, std::span<std::uint32_t> order) {
   if (begin.fetchers.empty()) return false;
   const std::size_t donor = wire.rank_of(begin.donor);
   if (wire.rank() != donor) {
-    snapshot(tensors).fetch(wire, donor);
+    snapshot(tensors.all()).fetch(wire, donor);
     tensors.written();
     fetch(wire, donor, options);
     hand_out(wire, donor, std::array{wire.rank()}, std::as_writable_bytes(order));
@@ -75,7 +77,7 @@ bool hand_over(Wire& wire, const coordinator::Begin& begin, const Tensors& tenso
   std::vector<std::size_t> fetchers(begin.fetchers.size());
   std::ranges::transform(begin.fetchers, fetchers.begin(),
                          [&](auto id) { return wire.rank_of(id); });
-  snapshot(tensors).donate(wire, fetchers);
+  snapshot(tensors.all()).donate(wire, fetchers);
   donate(wire, fetchers, options);
   hand_out(wire, donor, fetchers, std::as_writable_bytes(order));
   return false;

@@ -6,8 +6,8 @@
 
 namespace libatoll::training {
 
-/// Names the bits of all the tensors, as they were last located.
-std::uint64_t fingerprint_of(const Tensors& tensors);
+/// Names their bits.
+std::uint64_t fingerprint_of(std::vector<TensorView> tensors);
 
 /// Makes the fetchers of a data-parallel attempt replicas of its donor. Only tensors that differ
 /// travel. `order` is that of the buckets. Says whether this peer fetched.

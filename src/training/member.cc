@@ -26,6 +26,11 @@ Member::Member(Group group, double weight)
     : group_(std::move(group)), session_(group_.session()), weight_(weight) {
   require(weight >= 0 && std::isfinite(weight), "weight must be at least 0 and finite", weight);
   group_.require_whole("train");
+  if (session_.in_run) {
+    throw Error(
+        "this peer is in a run already. To train several models together, give one run a "
+        "model that holds them all, and a list of their optimizers");
+  }
 }
 
 void Member::require_member() const {
@@ -51,6 +56,7 @@ void Member::note_step() {
 void Member::abandon() {
   if (state_ == State::member || state_ == State::joining) {
     state_ = State::left;
+    session_.in_run = false;
     leader_ = false;
     if (!session_.options().forked()) session_.withdraw(index_);
   }
@@ -134,6 +140,7 @@ bool Member::accept(const Commit& commit) {
     return false;
   }
   state_ = commit.released ? State::left : State::member;
+  session_.in_run = !commit.released;
   leader_ = commit.leader == session_.self().id;
   for (const auto& [name, reason] : record_.rejected) {
     if (leader_ || name == session_.self().name) {

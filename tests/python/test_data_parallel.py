@@ -509,3 +509,155 @@ def test_the_odd_peer_is_refused_and_mistakes_are_named(peers):
     *unfrozen, odd = peers(3, peer, may_raise=atoll.Error)
     assert "the strategy is DiLoCo on this peer and DataParallel in the run" in odd
     assert all("0.weight was frozen" in message for message in unfrozen)
+
+
+def test_a_peer_that_is_left_out_keeps_no_gradient_of_its_own(peers):
+    def peer(group):
+        model = nn.ModuleList([network(), nn.Embedding(4, 8, sparse=True), nn.Linear(8, 8)])
+        optimizer = torch.optim.SGD(model.parameters(), 0.05)
+        with DataParallel(model, optimizer) as run:
+            x = batch(0, run.slot)
+            if run.slot == 0:
+                x = model[2](x + model[1](torch.arange(4))) * np.nan
+            loss_of(model[0], x).backward()
+            return [p.grad is None for p in model[1:].parameters()]
+
+    assert peers(2, peer) == [[True] * 3] * 2
+
+
+def test_a_scaler_of_earlier_work_does_not_let_nan_through(peers):
+    def peer(group):
+        stale = torch.amp.GradScaler("cpu")
+        stale.scale(torch.ones(1))
+        model = network()
+        optimizer = torch.optim.SGD(model.parameters(), 0.05, 0.9)
+        with DataParallel(model, optimizer) as run:
+            for step in run.steps(3):
+                train(model, optimizer, batch(step, run.slot) * (np.nan if run.slot else 1))
+            return flat(model)
+
+    model = network()
+    optimizer = torch.optim.SGD(model.parameters(), 0.05, 0.9)
+    for step in (1, 2):
+        train(model, optimizer, batch(step, 0))
+    assert_replicas(peers(2, peer), flat(model))
+
+
+def test_a_peer_that_always_overflows_is_left_out_in_the_end(peers):
+    def peer(group):
+        model = network()
+        optimizer = torch.optim.SGD(model.parameters(), 0.05)
+        scaler = torch.amp.GradScaler("cpu", init_scale=4 if group.slot == 0 else 1024)
+        with DataParallel(model, optimizer, scaler=scaler) as run:
+            for step in run.steps(5):
+                x = batch(step, run.slot) * (np.nan if run.slot else 1)
+                scaler.scale(loss_of(model, x)).backward()
+                scaler.step(optimizer)
+                scaler.update()
+                optimizer.zero_grad()
+        return run.last_round.step, list(run.last_round.rejected), scaler.get_scale()
+
+    assert peers(2, peer) == [(2, ["peer-1"], 0.5)] * 2
+
+
+def test_a_newcomer_falls_in_with_two_optimizers_of_which_one_has_skipped(serve):
+    coordinator = serve("--peers", 1)
+    begun = Event()
+
+    def peer(group):
+        model = nn.ModuleList([network(group.slot), network(9), nn.Linear(8, 8)])
+        optimizers = [torch.optim.Adam(part.parameters(), 0.001) for part in (model[:1], model[1:])]
+        scalers = [torch.amp.GradScaler("cpu", init_scale=1024) for _ in range(2)]
+        schedule = torch.optim.lr_scheduler.ExponentialLR(optimizers[0], 0.999)
+        seen = []
+        with DataParallel(model, optimizers, scaler=scalers, scheduler=schedule) as run:
+            for step in run.steps(10**6):
+                for part, (optimizer, scaler) in enumerate(zip(optimizers, scalers, strict=True)):
+                    loss = loss_of(model[part], model[2](batch(step, run.slot)))
+                    scaler.scale(loss * (np.inf if (step, part) == (2, 0) else 1)).backward()
+                    scaler.step(optimizer)
+                    scaler.update()
+                    model.zero_grad()
+                if step == 3:
+                    model[2].requires_grad_(False)
+                    optimizers[0].param_groups[0]["eps"] = 0.1
+                    begun.set()
+                if len(run.last_round.contributors) == 2:
+                    seen.append((step, run.fingerprint, model[2].bias.requires_grad))
+                if len(seen) == 3:
+                    break
+        return seen
+
+    founder = coordinator.start(peer)
+    assert begun.wait(PATIENCE)
+    assert coordinator.start(peer).result() == founder.result()
+
+
+def test_a_peer_that_makes_a_pass_of_its_own_is_told(peers):
+    def peer(group):
+        model = network()
+        optimizer = torch.optim.SGD(model.parameters(), torch.tensor(0.05))
+        with DataParallel(model, optimizer) as run:
+            for step in run.steps(4):
+                if (step, run.slot) == (1, 0):
+                    loss_of(model, batch(9, 9)).backward()
+                train(model, optimizer, batch(step, run.slot))
+        return "done"
+
+    odd, *rest = peers(3, peer, may_raise=atoll.Mismatch)
+    assert "lr=0.05 after [1] optimizer steps, where the run has lr=0.05 after [2]" in odd
+    assert rest == ["done"] * 2
+
+
+def test_a_replica_that_drifts_is_repaired_while_the_run_goes_on(peers, capfd):
+    def peer(group):
+        model = nn.Sequential(nn.Conv2d(2, 2, 2), nn.Flatten()).to(
+            memory_format=torch.channels_last
+        )
+        optimizer = torch.optim.SGD(model.parameters(), 0.05, 0.9)
+        with DataParallel(model, optimizer) as run:
+            model[0].weight.data.fill_(1)
+            same = []
+            for step in run.steps(6):
+                model(batch(step, run.slot).reshape(ROWS, 2, 2, 2)).square().mean().backward()
+                assert step > 0 or (model[0].weight == 1).all()
+                optimizer.step()
+                optimizer.zero_grad()
+                model[0].weight.data += (step, run.slot) == (2, 0)
+                same.append(len(set(group.allgather(int(run.fingerprint[:15], 16)))) == 1)
+        return same
+
+    assert peers(3, peer) == [[True, True, False, False, True, True]] * 3
+    assert "peer-0: its model had drifted" in capfd.readouterr().err
+
+
+def test_an_early_finishers_scheduler_is_ready_for_the_next_run(peers):
+    def peer(group):
+        model = network()
+        optimizer = torch.optim.SGD(model.parameters(), 0.05)
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+        for _ in range(2):
+            with DataParallel(model, optimizer, scheduler=scheduler) as run:
+                for step in range(1 + run.slot):
+                    train(model, optimizer, batch(step, run.slot))
+                    scheduler.step()
+        return scheduler.get_last_lr(), flat(model).tolist()
+
+    first, second = peers(2, peer)
+    assert first == second and first[0] == [0.05 / 16]
+
+
+def test_nested_runs_lbfgs_and_a_step_that_makes_nan_are_errors(peers):
+    def peer(group):
+        model = network()
+        with pytest.raises(TypeError, match="LBFGS"):
+            DataParallel(model, torch.optim.LBFGS(model.parameters()))
+        optimizer = torch.optim.SGD(model.parameters(), 1e38)
+        with pytest.raises(atoll.Error, match=r"optimizer has made \d\.\w+ NaN or infinite"):
+            with DataParallel(model, optimizer):
+                with pytest.raises(atoll.Error, match="in a run already"):
+                    DataParallel(model, optimizer).__enter__()
+                train(model, optimizer, 100 * batch(0, group.slot))
+        return torch.autograd.is_multithreading_enabled()
+
+    assert peers(2, peer) == [True, True]

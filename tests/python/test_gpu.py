@@ -2,6 +2,7 @@
 so one is enough."""
 
 import os
+import re
 import signal
 import subprocess
 import threading
@@ -304,7 +305,7 @@ def test_a_round_goes_through_host_memory_if_nccl_fails(peers, capfd):
         return run.params.unique().tolist()
 
     assert peers(2, peer, engine="nccl") == [[2], [2]]
-    assert "rounds go through host memory from now on: NCCL failed" in capfd.readouterr().err
+    assert re.search("NCCL failed.*through host memory from now on", capfd.readouterr().err)
 
 
 @needs_gpu

@@ -179,7 +179,8 @@ TEST(SimulatedCollectives, OnALongLinkALargeSumTakesTwoDelays) {
         if (i == 2) start = host.now();
         group.allreduce(std::span{values}, Op::max, {.algorithm = Algorithm::direct});
       }
-      EXPECT_LT((host.now() - start) / 10, 2.9 * cluster.world.latency);
+      // A hop takes from one latency to two.
+      EXPECT_LT((host.now() - start) / 10, 4.2 * cluster.world.latency);
     });
   }
   cluster.run();

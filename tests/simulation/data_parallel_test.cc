@@ -116,8 +116,9 @@ TEST(SimulatedDataParallel, EveryStepCommitsOnAllSurvivorsWithTheirOwnGradientsI
     cluster.run();
     training.check();
     for (const auto& [slot, error] : cluster.errors) {
-      // A newcomer may find that a fault has taken every holder of the model.
-      const bool orphan = error.find("model") != std::string::npos && !cluster.victims.empty();
+      // A newcomer may come a moment too late, or find that a fault took every holder of the model.
+      const bool orphan = error.find("model") != std::string::npos &&
+                          (!cluster.victims.empty() || slot == founders);
       EXPECT_TRUE(cluster.victims.contains(slot) || orphan) << "slot " << slot << ": " << error;
     }
     EXPECT_TRUE(training.finishers() > 0 || cluster.victims.contains(0));
@@ -138,7 +139,8 @@ TEST(SimulatedDataParallel, ACalmStepNeedsNoAttempt) {
         run.step();
       }
       // One hop among the peers, one to the coordinator and one back; an attempt takes three more.
-      EXPECT_LT((host.now() - start) / 10, 5 * cluster.world.latency);
+      // Each takes from one latency to two.
+      EXPECT_LT((host.now() - start) / 10, 6 * cluster.world.latency);
     });
   }
   cluster.run();
@@ -155,9 +157,11 @@ TEST(SimulatedDataParallel, GpuGradientsAreCheckedAndAveragedWithThoseOfACpu) {
       const auto bytes = std::as_writable_bytes(std::span{values});
       const kernels::Buffer memory = kernels::allocate_scratch(place, bytes.size());
       const TensorView view(memory.get(), DType::float32, {std::ssize(values)}, place);
-      kernels::copy(place, memory.get(), bytes.data(), bytes.size());
       int side_stream = 0;
-      DataParallel run(group, view, {.stream = &side_stream});
+      const kernels::Buffer model = kernels::allocate_scratch(place, bytes.size());
+      kernels::copy(place, model.get(), bytes.data(), bytes.size());
+      DataParallel run(group, TensorView{model.get(), view.dtype, view.shape, place},
+                       {.stream = &side_stream});
       for (const std::int64_t step : run.steps(2)) {
         std::ranges::fill(values, gradient_of(group.slot(), step));
         if (step == 1 && group.slot() == 2) values[1234] = std::numeric_limits<float>::quiet_NaN();

@@ -39,6 +39,7 @@ class Gradients:
     def _clear(self) -> None:
         self.given: dict[int, torch.Tensor | None] = {}
         self._copies: dict[int, torch.Tensor] = {}
+        self._streams: set[torch.cuda.Stream] = set()
         self._borrowed: list[object] = []
         self._gathered: list[list[torch.Tensor]] = []
 
@@ -51,11 +52,15 @@ class Gradients:
         else:
             values = self._dense(index, gradient, parameter)
         self._borrowed.append((rows, values))
+        stream = 0
+        if self._on_gpu:
+            self._streams.add(torch.cuda.current_stream(parameter.device))
+            stream = TORCH.stream(values)
         self._core.ready(
             index,
             torch.to_dlpack(values),  # type: ignore[attr-defined]
             None if rows is None else TORCH.export(rows),
-            TORCH.stream(values) if self._on_gpu else 0,
+            stream,
             gradient is not None,
         )
 
@@ -79,11 +84,12 @@ class Gradients:
                 self.give(index)
         self._lane = TORCH.lane(self._parameters[0], False) if self._sparse else None
         averaged = self._core.average(settings, self._allocate)
-        if not averaged.usable:
-            for parameter in self._parameters:
-                parameter.grad = None
-        elif self._copies or self._sparse:
+        for stream in self._streams:
+            torch.cuda.current_stream(stream.device).wait_stream(stream)
+        if averaged.usable and (self._copies or self._sparse):
             self._write_back(averaged)
+        for index in averaged.unused if averaged.usable else range(len(self._parameters)):
+            self._parameters[index].grad = None
         self._clear()
 
     def _allocate(self, wanted: Wanted, *_: object) -> tuple[list[Any], int]:

@@ -1,13 +1,11 @@
 """What a data-parallel replica holds beside its model, as JSON and tensors. Nothing is pickled."""
 
-import gc
 import json
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from atoll._messages import Wanted
@@ -16,36 +14,21 @@ from atoll.errors import Error
 from atoll.torch._tensors import TORCH
 
 
-def scalers() -> list[GradScaler]:
-    """Nothing leads from a model or an optimizer to the scaler of its loss. This is slow."""
-    found = [one for one in gc.get_objects() if issubclass(type(one), GradScaler)]
-    return [scaler for scaler in found if scaler.is_enabled()]
-
-
-def scalers_in_use() -> list[GradScaler]:
-    return [scaler for scaler in scalers() if scaler._scale is not None]
-
-
 class _Unsendable(str):
     """Stands for a value of the type that it names."""
 
 
 class Handover:
-    """`epochs` are where the donor's schedulers stand, once its state has been loaded."""
+    """Carries the optimizers' state, and a dict of plain values beside it."""
 
-    def __init__(self, optimizers: Sequence[Optimizer], scheduled: bool) -> None:
+    def __init__(self, optimizers: Sequence[Optimizer], scheduled: Sequence[Optimizer]) -> None:
         self._optimizers = optimizers
         self._scheduled = scheduled
         self._tensors: list[torch.Tensor] = []
-        self.epochs: list[int] | None = None
 
-    def save(self, epochs: list[int], trained: bool) -> tuple[str, list[tuple[Any, int]]]:
+    def save(self, others: dict[str, Any]) -> tuple[str, list[tuple[Any, int]]]:
         self._tensors = []
-        state = {
-            "optimizers": [optimizer.state_dict() for optimizer in self._optimizers],
-            "epochs": epochs,
-            "scalers": [scaler.state_dict() for scaler in scalers_in_use()] if trained else [],
-        }
+        state = {"optimizers": [one.state_dict() for one in self._optimizers], **others}
         form = json.dumps(to_json(state, self._encode))
         return form, [(TORCH.export(tensor), TORCH.stream(tensor)) for tensor in self._tensors]
 
@@ -71,22 +54,17 @@ class Handover:
         ]
         return [TORCH.export(tensor) for tensor in self._tensors], 0
 
-    def load(self) -> None:
-        state = from_json(json.loads(self._form), self._decode)
+    def load(self) -> dict[str, Any]:
+        state: dict[str, Any] = from_json(json.loads(self._form), self._decode)
         if len(state["optimizers"]) != len(self._optimizers):
             raise Error(
                 f"the run has {len(state['optimizers'])} optimizers, and this peer has "
                 f"{len(self._optimizers)}"
             )
-        for optimizer, theirs in zip(self._optimizers, state["optimizers"], strict=True):
+        for optimizer, theirs in zip(self._optimizers, state.pop("optimizers"), strict=True):
             self._load_optimizer(optimizer, theirs)
-        self.epochs = state["epochs"]
-        if state["scalers"]:
-            if not (own := scalers()):
-                raise Error("the run scales its loss; make the GradScaler before the `with` line")
-            for scaler in own:
-                scaler.load_state_dict(state["scalers"][0])
         self.release()
+        return state
 
     def _load_optimizer(self, optimizer: Optimizer, theirs: dict[str, Any]) -> None:
         for path, value in flatten(theirs["state"], "state"):
@@ -96,8 +74,11 @@ class Handover:
         if [group["params"] for group in groups] != [g["params"] for g in theirs["param_groups"]]:
             raise Error("this peer's optimizer has other parameter groups than the run's")
         # A scheduler brings the rates to the run's step. How to step depends on the device.
+        own_keys = {"foreach", "fused", "capturable"}
+        if optimizer in self._scheduled:
+            own_keys.add("lr")
         for own, other in zip(groups, theirs["param_groups"], strict=True):
-            for key in [] if self._scheduled else other.keys() - {"foreach", "fused", "capturable"}:
+            for key in other.keys() - own_keys:
                 if not any(isinstance(leaf, _Unsendable) for _, leaf in flatten(other[key])):
                     own[key] = other[key]
         optimizer.load_state_dict({**theirs, "param_groups": groups})

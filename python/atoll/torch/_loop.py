@@ -37,8 +37,8 @@ class TorchRun(Run):
         if not isinstance(model, torch.nn.Module):
             raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
         self._model = model
-        self._optimizers = _listed("optimizer", optimizer, Optimizer)
-        self._schedulers = _listed("scheduler", scheduler, LRScheduler) if scheduler else []
+        self._optimizers = listed("optimizer", optimizer, Optimizer)
+        self._schedulers = listed("scheduler", scheduler, LRScheduler) if scheduler else []
         if any(isinstance(one, ReduceLROnPlateau) for one in self._schedulers):
             raise TypeError("ReduceLROnPlateau follows a metric, not the run's step; leave it out")
         if len(self._schedulers) > MOST_SCHEDULERS:
@@ -115,7 +115,7 @@ class TorchRun(Run):
         self._state.written()
 
 
-def _listed(name: str, value: T | Sequence[T], kind: type[T]) -> list[T]:
+def listed(name: str, value: T | Sequence[T], kind: type[T]) -> list[T]:
     values = list(dict.fromkeys(value)) if isinstance(value, Sequence) else [value]
     if not values or not all(isinstance(one, kind) for one in values):
         raise TypeError(f"{name} must be a PyTorch {kind.__name__} or a list of them")

@@ -21,6 +21,10 @@ class SchedulerClock:
         self._seen = scheduler.last_epoch
         self._missed = 0
 
+    def reach(self, epoch: int) -> None:
+        self._advance(epoch - self._start)
+        self._seen = self._scheduler.last_epoch
+
     def keep_up(self, step: int) -> None:
         if self._scheduler.last_epoch > self._seen:
             if self._missed >= _MOST_MISSED:

@@ -11,6 +11,9 @@ from atoll._core import Role
 from atoll.errors import Error
 from atoll.torch._tensors import SUPPORTED, TORCH
 
+# Each tensor, and the dense form of it that the core has.
+_Located = list[tuple[torch.Tensor, torch.Tensor]]
+
 
 @dataclass
 class _Entry:
@@ -38,7 +41,8 @@ class ModelState:
     ) -> None:
         self._optimizers = optimizers
         self._entries: list[_Entry] = []
-        self._located: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._located: _Located = []
+        self._located_buffers: _Located = []
         seen: dict[object, _Entry] = {}
         for entry in _walk(model, optimizers):
             tensor = entry.find()
@@ -75,13 +79,13 @@ class ModelState:
     def locate(self) -> list[tuple[Any, int]]:
         self.check_roles()
         self._refuse_new_parameters(self.trained())
-        return self._export(self._entries)
+        return self._export(self._entries, self._located)
 
     def locate_buffers(self) -> list[tuple[Any, int]]:
-        return self._export(self._buffers)
+        return self._export(self._buffers, self._located_buffers)
 
-    def _export(self, entries: list[_Entry]) -> list[tuple[Any, int]]:
-        self._located = []
+    def _export(self, entries: list[_Entry], located: _Located) -> list[tuple[Any, int]]:
+        located.clear()
         exported = []
         streams: dict[int, int] = {}
         for entry in entries:
@@ -97,7 +101,7 @@ class ModelState:
                 exported.append((TORCH.export(dense), streams[device]))
             except TypeError as error:
                 raise TypeError(f"{entry.name}: {error}") from None
-            self._located.append((tensor, dense))
+            located.append((tensor, dense))
         return exported
 
     def _refuse_new_parameters(self, found: list[torch.Tensor]) -> None:
@@ -112,13 +116,21 @@ class ModelState:
             )
 
     def written(self) -> None:
-        for tensor, dense in self._located:
-            if dense is not tensor:
-                # An expanded tensor takes a write only through one element of each repeated axis.
-                once = tuple(slice(None) if stride else slice(1) for stride in tensor.stride())
-                TORCH.assign(tensor.detach()[once], dense[once])
-        self._located = []
+        _write_back(self._located)
         torch.clear_autocast_cache()
+
+    def buffers_written(self) -> None:
+        _write_back(self._located_buffers)
+        self._located.clear()
+
+
+def _write_back(located: _Located) -> None:
+    for tensor, dense in located:
+        if dense is not tensor:
+            # An expanded tensor takes a write only through one element of each repeated axis.
+            once = tuple(slice(None) if stride else slice(1) for stride in tensor.stride())
+            TORCH.assign(tensor.detach()[once], dense[once])
+    located.clear()
 
 
 def _walk(model: torch.nn.Module, optimizers: Sequence[torch.optim.Optimizer]) -> Iterator[_Entry]:

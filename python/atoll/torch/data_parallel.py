@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.amp import GradScaler
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.hooks import RemovableHandle
@@ -14,8 +15,9 @@ from atoll import _core
 from atoll.group import Compression, Group
 from atoll.run import check_compression, weakly, whole_number
 from atoll.torch._gradients import Gradients, sparse_among
-from atoll.torch._handover import Handover, scalers_in_use
-from atoll.torch._loop import TorchRun
+from atoll.torch._handover import Handover
+from atoll.torch._loop import TorchRun, listed
+from atoll.torch._scalers import Scalers
 from atoll.torch._state import ModelState
 from atoll.torch._tensors import side_stream
 
@@ -45,20 +47,25 @@ class DataParallel(TorchRun):
         bucket_bytes: int | None = None,
         weight: float = 1.0,
         scheduler: LRScheduler | Sequence[LRScheduler] | None = None,
+        scaler: GradScaler | Sequence[GradScaler] | None = None,
         on_round: Callable[["DataParallel"], object] | None = None,
         group: Group | None = None,
     ) -> None:
         self._take_loop(model, optimizer, scheduler)
+        if any(isinstance(one, torch.optim.LBFGS) for one in self._optimizers):
+            raise TypeError("LBFGS steers by each peer's own loss, so the peers would drift apart")
+        self._scalers = Scalers(listed("scaler", scaler, GradScaler) if scaler else [])
         if bucket_bytes is not None and whole_number("bucket_bytes", bucket_bytes) < 1:
             raise ValueError(f"bucket_bytes must be at least 1, and it is {bucket_bytes}")
         settings = check_compression(compression), bucket_bytes, float(weight)
         super().__init__(lambda core: _core.DataParallel(core, *settings), on_round, group)
-        self._handover = Handover(self._optimizers, bool(self._schedulers))
+        self._handover = Handover(self._optimizers, [one.optimizer for one in self._schedulers])
         self._syncing = True
         self._pass = -1  # The backward pass whose end is awaited.
         self._unsynced = False
         self._fresh: set[Optimizer] = set()  # Those that have not stepped since the last mean.
-        self._scaled: bool | None = None
+        self._steps = dict.fromkeys(self._optimizers, 0)
+        self._fetched: dict[str, Any] = {}
 
     def __enter__(self) -> "DataParallel":
         if self._entered:
@@ -70,18 +77,35 @@ class DataParallel(TorchRun):
         sparse = sparse_among(self._model, parameters)
         first = parameters[0]
         stream = side_stream(first.device).cuda_stream if first.is_cuda else 0
-        handing_over = weakly(self._save), self._handover.allocate, self._handover.load
+        handing_over = weakly(self._save), self._handover.allocate, weakly(self._load)
         self._core.prepare(sparse, stream, *handing_over, weakly(self._loss_is_scaled))
         self._gradients = Gradients(self._core, parameters, sparse)
         super().__enter__()
 
-        epochs = self._handover.epochs or self._epochs()
+        fetched, self._fetched = self._fetched, {}
+        epochs = fetched.get("epochs") or self._epochs()
         self._watch_loop([epoch - self._core.step_count for epoch in epochs])
         self._handover.release()
         for index, parameter in enumerate(parameters):
             watch: Callable[..., RemovableHandle] = parameter.register_post_accumulate_grad_hook
             self._hooks.append(watch(partial(self._on_gradient, index)))
+        for index in fetched["frozen"] if fetched and self._core.step_count else []:
+            parameters[index].requires_grad_(False)
+        # On a GPU's own thread, a pass that waits would be deaf to Ctrl-C, and hold up all others.
+        self._own_thread = torch.autograd.set_multithreading_enabled(False)
         return self
+
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        self._own_thread.__exit__(None, None, None)
+        super().__exit__(kind, *details)
+
+    def steps(self, total: int) -> Iterator[int]:
+        """Counts from where the run stands up to `total`."""
+        for step in super().steps(total):
+            yield step
+            if self._stepped:  # Some optimizers sat this pass out.
+                self._stepped.clear()
+                self._core.step()
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -123,17 +147,18 @@ class DataParallel(TorchRun):
         self._state.check_roles()
         self._keep_time()
         self._read_metrics()
-        rates = [
-            group["lr"]
-            for optimizer in self._optimizers
-            for group in optimizer.param_groups
-            if isinstance(group.get("lr"), int | float)
-        ]
-        self._gradients.average(f"lr={', '.join(f'{rate:.9g}' for rate in rates)}")
-        self._state.written()
+        self._gradients.average(self._settings())
+        self._state.buffers_written()
         self._handover.release()
         self._unsynced = False
         self._fresh = set(self._optimizers)
+
+    def _settings(self) -> str:
+        """What must be the same on all peers, if they are to take the same step."""
+        groups = [group for optimizer in self._optimizers for group in optimizer.param_groups]
+        rates = ", ".join(f"{float(group['lr']):.6g}" for group in groups if group.get("lr"))
+        text = f"lr={rates} after {list(self._steps.values())} optimizer steps"
+        return f"{text} and the loss scale {scales}" if (scales := self._scalers.scales()) else text
 
     def _before_step(self, optimizer: Optimizer, *call: Any) -> None:
         arguments, keywords = call
@@ -143,6 +168,9 @@ class DataParallel(TorchRun):
             if self._unsynced or optimizer not in self._fresh:
                 self._average()
             self._fresh.discard(optimizer)
+        if optimizer not in self._stepping:
+            self._scalers.before_step(optimizer)
+            self._steps[optimizer] += 1
         super()._before_step(optimizer)
 
     def _epochs(self) -> list[int]:
@@ -150,9 +178,22 @@ class DataParallel(TorchRun):
         return [scheduler.last_epoch for scheduler in self._schedulers]
 
     def _save(self) -> tuple[str, list[tuple[Any, int]]]:
-        return self._handover.save(self._epochs(), trained=bool(self._hooks))
+        trained = self._state.trained()
+        return self._handover.save(
+            {
+                "epochs": self._epochs(),
+                "steps": list(self._steps.values()),
+                "scalers": self._scalers.save(),
+                "frozen": [index for index, one in enumerate(trained) if not one.requires_grad],
+            }
+        )
+
+    def _load(self) -> None:
+        self._fetched = self._handover.load()
+        self._scalers.load(self._fetched["scalers"])
+        self._steps = dict(zip(self._optimizers, self._fetched["steps"], strict=True))
+        for clock, epoch in zip(self._clocks, self._fetched["epochs"], strict=False):
+            clock.reach(epoch)
 
     def _loss_is_scaled(self) -> bool:
-        if self._scaled is None:
-            self._scaled = bool(scalers_in_use())
-        return self._scaled
+        return self._scalers.tolerate_overflow(stepped=any(self._steps.values()))
