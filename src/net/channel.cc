@@ -39,8 +39,19 @@ void Channel::set_limits(Limits limits) {
 
 void Channel::send(Frame frame) {
   if (!stream_ || finishing_) return;
+  enqueue(std::move(frame));
+  if (!blocked_) schedule();
+}
+
+void Channel::enqueue(Frame frame) {
+  queued_ += frame.whole().size();
   outgoing_.push_back(std::move(frame));
-  schedule();
+}
+
+void Channel::drop_outgoing() {
+  outgoing_.clear();
+  written_ = queued_ = 0;
+  blocked_ = false;
 }
 
 void Channel::resume() {
@@ -57,7 +68,7 @@ void Channel::finish() {
 void Channel::close() {
   stream_.reset();
   timer_.reset();
-  outgoing_.clear();
+  drop_outgoing();
 }
 
 void Channel::schedule() {
@@ -90,13 +101,13 @@ void Channel::write_some() {
     } catch (const StreamClosed&) {
       // What the other end sent before it closed may still be there to read, and reading will
       // report the end.
-      outgoing_.clear();
-      written_ = 0;
-      return;
+      return drop_outgoing();
     }
-    if (moved == 0) return;
+    blocked_ = moved == 0;
+    if (blocked_) return;
     ticks_unspoken_ = 0;
     written_ += moved;
+    queued_ -= moved;
     if (written_ < bytes.size()) continue;
 
     Frame frame = std::move(outgoing_.front());
@@ -148,7 +159,7 @@ void Channel::tick() {
   if (ticks_unheard_ > kTicksInSilence || (finishing_ && ticks_unspoken_ > kTicksInSilence)) {
     const std::string reason = fmt::format("it was silent for {:g} s", seconds(limits_.silence));
     if (handlers_->farewell && !finishing_) {
-      outgoing_.push_back(handlers_->farewell(reason));
+      enqueue(handlers_->farewell(reason));
       write_some();
     }
     return fail(reason);

@@ -40,6 +40,10 @@ class Channel : public std::enable_shared_from_this<Channel> {
     handlers_ = std::make_shared<Handlers>(std::move(handlers));
   }
   const std::string& fingerprint() const { return fingerprint_; }
+  Traffic traffic() const { return stream_ ? stream_->traffic() : Traffic{}; }
+  /// The bytes that the stream has yet to take, and whether it has refused them.
+  std::size_t queued() const { return queued_; }
+  bool blocked() const { return blocked_; }
 
   void send(Frame frame);
   /// While paused it reads nothing, and the other end's silence does not count.
@@ -53,6 +57,8 @@ class Channel : public std::enable_shared_from_this<Channel> {
  private:
   Channel(Env& env, std::unique_ptr<Stream> stream, Limits limits, std::shared_ptr<FramePool> pool);
 
+  void enqueue(Frame frame);
+  void drop_outgoing();
   void schedule();
   void pump();
   void write_some();
@@ -71,6 +77,7 @@ class Channel : public std::enable_shared_from_this<Channel> {
 
   std::deque<Frame> outgoing_;
   std::size_t written_ = 0;  // Of the first outgoing frame.
+  std::size_t queued_ = 0;
   Header header_;
   std::optional<Frame> incoming_;  // Set once its header is complete.
   std::size_t filled_ = 0;
@@ -78,6 +85,7 @@ class Channel : public std::enable_shared_from_this<Channel> {
   int ticks_unheard_ = 0;
   int ticks_unspoken_ = 0;
   bool scheduled_ = false;
+  bool blocked_ = false;
   bool paused_ = false;
   bool finishing_ = false;
   bool writing_ended_ = false;

@@ -41,6 +41,20 @@ class StreamClosed : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+/// From this round trip on, it is often TCP that limits a stream, and not the wire.
+inline constexpr Duration kLongRoundTrip = std::chrono::milliseconds(5);
+
+/// How the outgoing half of a stream is doing. What is not known is 0.
+struct Traffic {
+  Duration least_round_trip{};
+  Duration round_trip{};        ///< Of late, with the queues on the way.
+  std::uint64_t delivered = 0;  ///< Bytes in all.
+  std::size_t unsent = 0;       ///< Bytes that were written and have not left.
+  std::size_t in_flight = 0;
+  std::size_t window = 0;  ///< The most that may be in flight just now.
+  double pace = 0;         ///< The most bytes that may leave in a second.
+};
+
 /// An encrypted byte stream whose other end has proved an identity. No call blocks.
 class Stream {
  public:
@@ -56,6 +70,7 @@ class Stream {
   virtual void end_writing() = 0;
 
   virtual const std::string& fingerprint() const = 0;
+  virtual Traffic traffic() const { return {}; }
 };
 
 class Listener : public Pending {

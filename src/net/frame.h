@@ -13,7 +13,8 @@ namespace libatoll::net {
 
 static_assert(std::endian::native == std::endian::little, "frames are little-endian");
 
-enum class Kind : std::uint32_t { heartbeat, text, collective, round, message };
+/// `piece` and `end` stay between the two ends of a Bundle, where a kind has only the lowest byte.
+enum class Kind : std::uint32_t { heartbeat, text, collective, round, message, piece, end };
 
 /// What every frame starts with. It is the same in all protocol versions, so that peers of two
 /// versions can tell each other so.
@@ -39,6 +40,7 @@ class Frame {
   static Frame of_text(std::string_view text);
 
   std::size_t capacity() const { return capacity_; }
+  std::size_t footprint() const { return sizeof(Header) + capacity_; }
   Header& header() const { return *reinterpret_cast<Header*>(memory_.get()); }
   std::span<std::byte> payload() const { return {memory_.get() + sizeof(Header), header().bytes}; }
   std::span<const std::byte> whole() const {

@@ -52,7 +52,7 @@ int main(int count, char** arguments) {
   if (count != 3) return 2;
   ::prctl(PR_SET_PDEATHSIG, SIGKILL);
   // Where this is permitted, busy peers cannot stretch the delay.
-  const sched_param urgent{.sched_priority = 1};
+  const sched_param urgent{.sched_priority = 2};
   ::sched_setscheduler(0, SCHED_FIFO, &urgent);
 
   const int device = attach(arguments[1]);

@@ -59,6 +59,12 @@ def _enter(namespace: int) -> None:
         raise OSError(ctypes.get_errno(), "cannot enter a network namespace")
 
 
+def move_to(path: str) -> None:
+    """Puts the calling thread, for good, on the host that has this `path`."""
+    with open(path) as namespace:
+        _enter(namespace.fileno())
+
+
 @contextlib.contextmanager
 def _coming_back() -> Iterator[None]:
     with open(_OWN_NAMESPACE) as home:
@@ -119,7 +125,7 @@ class Network:
     `bits_per_second` counts Ethernet frames, so TCP carries 95.6% of it. A wire queues one round
     trip of traffic, and at least 20 ms. `round_trip` is added between any two hosts, in seconds.
     `loss` is the share of packets that the router drops. `congestion` names the hosts' default TCP
-    congestion control, in place of this machine's.
+    congestion control, in place of this machine's; "lock cubic" also forbids any other.
     """
 
     def __init__(

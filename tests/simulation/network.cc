@@ -12,6 +12,7 @@ using namespace std::chrono_literals;
 // One direction of a stream.
 struct Pipe : std::enable_shared_from_this<Pipe> {
   struct Segment {
+    Duration sent;
     Duration due;
     std::vector<std::byte> bytes;  // Empty for the end.
   };
@@ -27,9 +28,10 @@ struct Pipe : std::enable_shared_from_this<Pipe> {
   void push(std::span<const std::byte> bytes) {
     const auto sending =
         net::from_seconds(static_cast<double>(bytes.size()) / world.bytes_per_second);
+    Duration& busy_until = world.busy_until(writer, reader);
     busy_until = std::max(busy_until, world.now()) + sending;
     const Duration due = busy_until + world.between(world.latency, 2 * world.latency);
-    in_flight.push_back({due, {bytes.begin(), bytes.end()}});
+    in_flight.push_back({busy_until, due, {bytes.begin(), bytes.end()}});
     held += bytes.size();
     if (in_flight.size() == 1) deliver_after(due - world.now());
   }
@@ -39,14 +41,28 @@ struct Pipe : std::enable_shared_from_this<Pipe> {
   }
 
   void deliver() {
-    if (world.is_cut(writer, reader)) return deliver_after(200ms);
+    if (muted || world.is_cut(writer, reader)) return deliver_after(200ms);
     while (!in_flight.empty() && in_flight.front().due <= world.now()) {
       ended |= in_flight.front().bytes.empty();
+      delivered += in_flight.front().bytes.size();
       if (!ended) arrived.push_back(std::move(in_flight.front().bytes));
       in_flight.pop_front();
     }
     notify(reader, readable);
     if (!in_flight.empty()) deliver_after(in_flight.front().due - world.now());
+  }
+
+  net::Traffic traffic() const {
+    const Duration queue = std::max(world.busy_until(writer, reader) - world.now(), Duration{});
+    net::Traffic traffic{.least_round_trip = 2 * world.latency,
+                         .round_trip = 3 * world.latency + queue,
+                         .delivered = delivered,
+                         .window = world.window,
+                         .pace = world.bytes_per_second};
+    for (const Segment& segment : in_flight) {
+      (segment.sent > world.now() ? traffic.unsent : traffic.in_flight) += segment.bytes.size();
+    }
+    return traffic;
   }
 
   // What was on its way is lost.
@@ -62,7 +78,8 @@ struct Pipe : std::enable_shared_from_this<Pipe> {
   std::deque<std::vector<std::byte>> arrived;
   std::size_t offset = 0;  // In the first that has arrived.
   std::size_t held = 0;
-  Duration busy_until{};
+  std::uint64_t delivered = 0;
+  bool muted = false;
   bool ended = false;
   bool writer_waits = false;
   std::weak_ptr<Task> readable;
@@ -110,6 +127,7 @@ class SimStream final : public net::Stream {
 
   void end_writing() override { out_->push({}); }
   const std::string& fingerprint() const override { return fingerprint_; }
+  net::Traffic traffic() const override { return out_->traffic(); }
 
  private:
   std::shared_ptr<Pipe> in_;
@@ -132,6 +150,23 @@ void Host::reset_streams_to(const Host& other) {
     const auto pipe = weak.lock();
     if (pipe && (&pipe->reader == &other || &pipe->writer == &other)) pipe->reset();
   }
+}
+
+std::vector<std::shared_ptr<Pipe>> Host::pipes_to(const Host& other) const {
+  std::vector<std::shared_ptr<Pipe>> found;
+  for (const auto& weak : pipes_) {
+    auto pipe = weak.lock();
+    if (pipe && &pipe->reader == &other) found.push_back(std::move(pipe));
+  }
+  return found;
+}
+
+void Host::reset_stream_to(const Host& other, std::size_t number) const {
+  pipes_to(other).at(number)->reset();
+}
+
+void Host::mute_stream_to(const Host& other, std::size_t number) const {
+  pipes_to(other).at(number)->muted = true;
 }
 
 std::unique_ptr<net::Listener> Host::listen(

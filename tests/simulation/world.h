@@ -48,7 +48,9 @@ class World {
   // The network.
 
   Duration latency = std::chrono::milliseconds(1);
+  /// From one host to another, for all their streams together.
   double bytes_per_second = 1e9;
+  Duration& busy_until(const Host& from, const Host& to) { return busy_[{&from, &to}]; }
   /// How much a stream holds that its reader has not read.
   std::size_t window = 256 << 10;
 
@@ -76,6 +78,7 @@ class World {
   std::multimap<Duration, Task> events_;  // Equal times keep their order.
   std::map<std::string, std::shared_ptr<Host>> hosts_;
   std::set<std::pair<const Host*, const Host*>> cuts_;
+  std::map<std::pair<const Host*, const Host*>, Duration> busy_;
   std::multimap<std::int64_t, Task> faults_;
   std::int64_t writes_ = 0;
   std::uint64_t trace_ = 0;
@@ -102,6 +105,11 @@ class Host final : public net::Env, private net::Bell {
   /// that it is alone, and ends.
   void crash();
   void reset_streams_to(const Host& other);
+  /// These harm the outgoing half of one stream, numbered from the oldest. A muted one delivers
+  /// nothing more.
+  void reset_stream_to(const Host& other, std::size_t number) const;
+  void mute_stream_to(const Host& other, std::size_t number) const;
+  std::size_t streams_to(const Host& other) const { return pipes_to(other).size(); }
   /// Nothing runs on it until then.
   void freeze(Duration time) { frozen_until_ = world_.now() + time; }
 
@@ -142,6 +150,7 @@ class Host final : public net::Env, private net::Bell {
   void enqueue(Duration delay, Task task);
   void run_ready();
   void wake_after(Duration delay);
+  std::vector<std::shared_ptr<Pipe>> pipes_to(const Host& other) const;
   net::Dialed connect(Host* target, const net::Identity& identity, const std::string& fingerprint);
 
   World& world_;

@@ -9,16 +9,14 @@ namespace {
 constexpr std::size_t kMostUnsent = 512 << 10;
 constexpr std::size_t kMostUnread = 1 << 20;
 
-std::size_t footprint(const net::Frame& frame) { return frame.capacity() + sizeof(net::Header); }
-
 }  // namespace
 
 std::shared_ptr<NetworkLink> NetworkLink::open(net::Env& env,
-                                               const std::shared_ptr<net::Channel>& channel,
+                                               const std::shared_ptr<net::Bundle>& bundle,
                                                std::shared_ptr<net::FramePool> pool,
                                                std::function<void(const std::string&)> closed) {
-  auto link = std::make_shared<NetworkLink>(env, channel, std::move(pool));
-  channel->set_handlers({
+  auto link = std::make_shared<NetworkLink>(env, bundle, std::move(pool));
+  bundle->set_handlers({
       .frame = [link](net::Frame frame) { link->on_frame(std::move(frame)); },
       .closed =
           [link, closed = std::move(closed)](const std::string& reason) {
@@ -26,9 +24,10 @@ std::shared_ptr<NetworkLink> NetworkLink::open(net::Env& env,
             closed(reason);
             link->env_.bell().ring();
           },
-      .sent = [link](net::Frame frame) { link->on_sent(std::move(frame)); },
+      .taken = [link](std::size_t footprint) { link->on_taken(footprint); },
+      .measured = [link](const net::Meter& meter) { link->on_measured(meter); },
   });
-  channel->resume();
+  link->on_measured(bundle->meter());
   return link;
 }
 
@@ -42,7 +41,7 @@ void NetworkLink::send(const net::Header& header, const std::byte* payload) {
   reserved_.header() = header;
   std::byte* const room = reserved_.payload().data();
   if (payload != room) copy_bytes(room, {payload, header.bytes});
-  unsent_ += footprint(reserved_);
+  unsent_ += reserved_.footprint();
   const std::lock_guard lock(mutex_);
   if (outgoing_.empty()) env_.post([self = shared_from_this()] { self->flush(); });
   outgoing_.push_back(std::exchange(reserved_, {}));
@@ -54,25 +53,25 @@ void NetworkLink::flush() {
     const std::lock_guard lock(mutex_);
     frames.swap(outgoing_);
   }
-  if (const auto channel = channel_.lock()) {
-    for (net::Frame& frame : frames) channel->send(std::move(frame));
-  }
+  if (const auto bundle = bundle_.lock()) bundle->send(std::move(frames));
 }
 
-void NetworkLink::on_sent(net::Frame frame) {
-  if (frame.header().kind == net::Kind::text) return;  // The greeting, from before this link.
-  const bool was_full = unsent_.fetch_sub(footprint(frame)) >= kMostUnsent;
-  pool_->give(std::move(frame));
-  if (was_full) env_.bell().ring();
+void NetworkLink::on_taken(std::size_t footprint) {
+  if (unsent_.fetch_sub(footprint) >= kMostUnsent) env_.bell().ring();
+}
+
+void NetworkLink::on_measured(const net::Meter& meter) {
+  round_trip_ = net::seconds(meter.round_trip());
+  bytes_per_second_ = meter.bytes_per_second();
 }
 
 void NetworkLink::on_frame(net::Frame frame) {
   {
     const std::lock_guard lock(mutex_);
-    unread_ += footprint(frame);
+    unread_ += frame.footprint();
     incoming_.push_back(std::move(frame));
-    paused_ = unread_ >= kMostUnread;
-    if (paused_) channel_.lock()->pause();
+    paused_ |= unread_ >= kMostUnread;
+    if (paused_) bundle_.lock()->pause();
   }
   env_.bell().ring();
 }
@@ -86,13 +85,13 @@ const net::Header* NetworkLink::peek(const std::byte** payload) {
 
 void NetworkLink::release() {
   const std::lock_guard lock(mutex_);
-  unread_ -= footprint(incoming_.front());
+  unread_ -= incoming_.front().footprint();
   pool_->give(std::move(incoming_.front()));
   incoming_.pop_front();
   if (paused_ && unread_ <= kMostUnread / 2) {
     paused_ = false;
-    env_.post([weak = channel_] {
-      if (const auto channel = weak.lock()) channel->resume();
+    env_.post([weak = bundle_] {
+      if (const auto bundle = weak.lock()) bundle->resume();
     });
   }
 }

@@ -13,6 +13,8 @@ using coordinator::PeerId;
 
 // Beyond one for each member of the view.
 constexpr std::size_t kMostStrangers = 1024;
+// In a large group the links themselves run side by side, and descriptors are scarce.
+constexpr std::size_t kStreamsToShare = 64;
 
 }  // namespace
 
@@ -93,15 +95,39 @@ void StreamEngine::dial(const Member& peer, std::size_t neighbors) {
   if (addresses.size() > 1 && peer.contact.host != env_.host_id()) {
     std::erase_if(addresses, [](const net::Address& address) { return address.is_loopback(); });
   }
-  neighbor.dialing = env_.dial(addresses, identity_, peer.contact.fingerprint, silence_,
-                               [this, id = peer.id](net::Dialed dialed) {
-                                 if (!dialed.stream) return on_closed(id, dialed.error);
-                                 // Several of its addresses may have answered. The greeting says
-                                 // which stream is the one.
-                                 auto channel = open(std::move(dialed.stream), {});
-                                 channel->send(net::Frame::of_text(""));
-                                 adopt(id, channel);
-                               });
+  const std::string& fingerprint = peer.contact.fingerprint;
+  const auto answered = [this, id = peer.id, addresses, fingerprint](net::Dialed dialed) {
+    if (!dialed.stream) return on_closed(id, dialed.error);
+    const bool is_long = dialed.stream->traffic().least_round_trip >= net::kLongRoundTrip;
+    adopt(id, greet(std::move(dialed.stream), Greeting::first));
+    if (is_long) dial_further(id, addresses, fingerprint);
+  };
+  neighbor.dialing = env_.dial(addresses, identity_, fingerprint, silence_, answered);
+}
+
+// A call that fails only leaves the link narrower.
+void StreamEngine::dial_further(PeerId peer, const std::vector<net::Address>& addresses,
+                                const std::string& fingerprint) {
+  const std::size_t others = std::max<std::size_t>(by_fingerprint_.size(), 2) - 1;
+  const std::size_t streams = std::min(net::Bundle::kMostChannels, kStreamsToShare / others);
+  const auto answered = [this, peer](net::Dialed dialed) {
+    if (!dialed.stream) return;
+    neighbors_.at(peer).bundle->offer(greet(std::move(dialed.stream), Greeting::further));
+  };
+  for (std::size_t i = 1; i < streams; ++i) {
+    neighbors_.at(peer).dialing_further.push_back(
+        env_.dial(addresses, identity_, fingerprint, silence_, answered));
+  }
+}
+
+std::shared_ptr<net::Channel> StreamEngine::greet(std::unique_ptr<net::Stream> stream,
+                                                  Greeting greeting) {
+  auto channel = open(std::move(stream), {});
+  net::Frame frame = net::Frame::of_text("");
+  frame.header().part = static_cast<std::uint64_t>(greeting);
+  channel->send(std::move(frame));
+  channel->set_limits({net::kMaxPayload, silence_});
+  return channel;
 }
 
 std::shared_ptr<net::Channel> StreamEngine::open(std::unique_ptr<net::Stream> stream,
@@ -113,8 +139,8 @@ void StreamEngine::accept(std::unique_ptr<net::Stream> stream) {
   if (strangers_.size() >= kMostStrangers + by_fingerprint_.size())
     strangers_.erase(strangers_.begin());
   const std::uint64_t call = calls_++;
-  const auto greeted = [this, call](const net::Frame&) {
-    strangers_.at(call).greeted = true;
+  const auto greeted = [this, call](const net::Frame& frame) {
+    strangers_.at(call).greeting = frame.header().part == 0 ? Greeting::first : Greeting::further;
     strangers_.at(call).channel->pause();
     identify_strangers();
   };
@@ -128,19 +154,30 @@ void StreamEngine::accept(std::unique_ptr<net::Stream> stream) {
 }
 
 void StreamEngine::identify_strangers() {
-  std::erase_if(strangers_, [this](auto& entry) {
-    const Stranger& stranger = entry.second;
-    const auto member = by_fingerprint_.find(stranger.channel->fingerprint());
-    if (!stranger.greeted || member == by_fingerprint_.end()) return false;
-    if (!neighbors_.contains(member->second)) adopt(member->second, stranger.channel);
-    return true;
-  });
+  for (const Greeting greeting : {Greeting::first, Greeting::further}) {
+    std::erase_if(strangers_, [this, greeting](auto& entry) {
+      const auto& channel = entry.second.channel;
+      const auto member = by_fingerprint_.find(channel->fingerprint());
+      if (entry.second.greeting != greeting || member == by_fingerprint_.end()) return false;
+      const auto neighbor = neighbors_.find(member->second);
+      const bool known = neighbor != neighbors_.end();
+      if (greeting == Greeting::further && !known) return false;  // It overtook the first.
+
+      channel->set_limits({net::kMaxPayload, silence_});
+      if (!known) {
+        adopt(member->second, channel);
+      } else if (greeting == Greeting::further && neighbor->second.bundle) {
+        neighbor->second.bundle->accept(channel);
+      }
+      return true;
+    });
+  }
 }
 
 void StreamEngine::adopt(PeerId peer, const std::shared_ptr<net::Channel>& channel) {
-  channel->set_limits({net::kMaxPayload, silence_});
-  neighbors_[peer] = {.channel = channel};
-  on_linked(peer, NetworkLink::open(env_, channel, pool_,
+  const auto bundle = std::make_shared<net::Bundle>(env_, channel, pool_);
+  neighbors_[peer] = {.bundle = bundle};
+  on_linked(peer, NetworkLink::open(env_, bundle, pool_,
                                     std::bind_front(&StreamEngine::on_closed, this, peer)));
 }
 
@@ -172,7 +209,8 @@ void StreamEngine::drain() {
     strangers_.clear();
     for (auto& [id, neighbor] : neighbors_) {
       neighbor.dialing.reset();
-      if (neighbor.channel) neighbor.channel->finish();
+      neighbor.dialing_further.clear();
+      if (neighbor.bundle) neighbor.bundle->finish();
     }
     check_drained();
   });
@@ -180,7 +218,7 @@ void StreamEngine::drain() {
 
 void StreamEngine::check_drained() {
   drained_ =
-      std::ranges::none_of(neighbors_, [](auto& one) { return one.second.channel != nullptr; });
+      std::ranges::none_of(neighbors_, [](auto& one) { return one.second.bundle != nullptr; });
   env_.bell().ring();
 }
 

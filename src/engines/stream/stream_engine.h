@@ -8,12 +8,13 @@
 
 #include "engines/engine.h"
 #include "engines/stream/local_port.h"
-#include "net/channel.h"
+#include "net/bundle.h"
 
 namespace libatoll::engines {
 
-/// Links every pair of peers in the view: through shared memory where that works, else over a TLS
-/// stream. The newer peer calls the older, and each knows the other's key from the view.
+/// Links every pair of peers in the view: through shared memory where that works, else over TLS.
+/// The newer peer calls the older, and each knows the other's key from the view. If the round trip
+/// is long, it then calls again for further streams.
 class StreamEngine final : public Engine {
  public:
   using Report = std::function<void(const coordinator::Broken&)>;
@@ -30,20 +31,27 @@ class StreamEngine final : public Engine {
   bool drained() const override { return drained_; }
 
  private:
+  // Several of a peer's addresses may answer a call. The greeting says which stream is the one.
+  enum class Greeting : std::uint8_t { first, further };
+
   // A peer with which a link is up, on its way, or has failed.
   struct Neighbor {
     std::unique_ptr<net::Pending> dialing;
-    std::shared_ptr<net::Channel> channel;
+    std::vector<std::unique_ptr<net::Pending>> dialing_further;
+    std::shared_ptr<net::Bundle> bundle;
   };
   // A caller that the view has yet to name.
   struct Stranger {
     std::shared_ptr<net::Channel> channel;
     std::unique_ptr<net::Pending> deadline;
-    bool greeted = false;
+    std::optional<Greeting> greeting;
   };
 
   void on_view(const coordinator::View& view);
   void dial(const coordinator::Member& peer, std::size_t neighbors);
+  void dial_further(coordinator::PeerId peer, const std::vector<net::Address>& addresses,
+                    const std::string& fingerprint);
+  std::shared_ptr<net::Channel> greet(std::unique_ptr<net::Stream> stream, Greeting greeting);
   void accept(std::unique_ptr<net::Stream> stream);
   std::shared_ptr<net::Channel> open(std::unique_ptr<net::Stream> stream,
                                      net::Channel::Handlers handlers);

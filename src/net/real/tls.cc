@@ -9,6 +9,7 @@
 #include <array>
 
 #include "atoll/error.h"
+#include "net/real/tcp_socket.h"
 
 namespace libatoll::net {
 namespace {
@@ -96,6 +97,7 @@ TlsContext::TlsContext(const Identity& identity)
 TlsStream::TlsStream(const TlsContext& context, std::unique_ptr<Socket> socket, Side side)
     : socket_(std::move(socket)), ssl_(SSL_new(context.get()), SSL_free) {
   if (!ssl_ || SSL_set_fd(ssl_.get(), socket_->fd()) != 1) throw StreamClosed(openssl_error());
+  choose_congestion_control(socket_->fd());
   (side == Side::client ? SSL_set_connect_state : SSL_set_accept_state)(ssl_.get());
 }
 
@@ -124,6 +126,8 @@ std::size_t TlsStream::write(std::span<const std::byte> from) {
 }
 
 void TlsStream::end_writing() { ::shutdown(socket_->fd(), SHUT_WR); }
+
+Traffic TlsStream::traffic() const { return traffic_of(socket_->fd()); }
 
 // Every path leaves the thread's error queue empty, as SSL_get_error needs it for the next call.
 void TlsStream::await_or_throw(int result) {

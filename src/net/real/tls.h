@@ -41,6 +41,7 @@ class TlsStream final : public Stream {
   std::size_t write(std::span<const std::byte> from) override;
   void end_writing() override;
   const std::string& fingerprint() const override { return fingerprint_; }
+  Traffic traffic() const override;
 
  private:
   void await_or_throw(int result);
