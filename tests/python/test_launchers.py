@@ -304,6 +304,18 @@ def test_open_mpi_on_two_hosts_sends_the_invite_through_mpi(jobs, network, ssh):
     assert jobs.reports() == trained([0, 1, 0], "mpi")
 
 
+def test_mpirun_on_two_hosts_without_the_module_says_what_to_install(jobs, network, ssh):
+    command = [
+        *network[2].prefix,
+        find("mpirun.openmpi"),
+        "--mca",
+        "plm_rsh_args",
+        f"-F {ssh.config}",
+    ]
+    output = jobs.run(*command, "-host", "a,b", shutil.copy(FIT_LINE, jobs.folder), status=1)
+    assert "only through MPI. Atoll has no module for Open MPI. Install libopenmpi-dev" in output
+
+
 def test_mpich_on_two_hosts_sends_the_invite_through_mpi(jobs, network, ssh):
     shell = jobs.folder / "ssh"
     shell.write_text(f'#!/bin/sh\nexec ssh -F {ssh.config} "$@"\n')
@@ -329,6 +341,11 @@ def test_mpich_on_two_hosts_sends_the_invite_through_mpi(jobs, network, ssh):
 def test_srun_trains(jobs, slurm, options, local_ranks, engine):
     jobs.run(*slurm("srun"), *options.split(), PYTHON, jobs.script(TRAIN + SAME_RANKS))
     assert jobs.reports() == trained(local_ranks, engine)
+
+
+def test_a_cpp_program_trains_on_two_slurm_nodes(jobs, slurm):
+    output = jobs.run(*slurm("srun"), "-N2", "-n3", FIT_LINE)
+    assert "y = 3.00x + 1.00 after 6000 steps" in output
 
 
 def test_the_innermost_launcher_wins_and_a_batch_script_runs_alone(jobs, slurm):
