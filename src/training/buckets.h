@@ -17,7 +17,6 @@ class Buckets {
   /// They start in the reverse order of the model, as most backward passes go.
   Buckets(const Tensors& tensors, const DataParallelOptions& options);
 
-  std::size_t size() const { return buckets_.size(); }
   std::size_t bucket_bytes() const { return bucket_bytes_; }
   const Place& place() const { return place_; }
   const std::vector<std::uint32_t>& order() const { return order_; }
@@ -32,6 +31,7 @@ class Buckets {
   /// The call for the next bucket, if it is whole. One with a gradient that has ever been given
   /// twice in a step waits for the `end` of it.
   std::optional<Call> next(bool end);
+  bool all_out() const { return next_ == buckets_.size(); }
   /// Starts over from the first bucket, with the same gradients.
   void rewind() { next_ = 0; }
 

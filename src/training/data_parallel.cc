@@ -171,6 +171,7 @@ class DataParallel::Stepper final : public training::Member {
         [this](Wire& wire) { return average_buffers(wire, lineup_.buffers, lineup_.weights); });
   }
 
+  // The last is left to this thread, which is about to wait for it.
   void send_buckets(bool end) {
     while (std::optional<Call> call = buckets_->next(end)) {
       std::map<void*, std::shared_ptr<kernels::Event>> written;  // By stream.
@@ -184,7 +185,7 @@ class DataParallel::Stepper final : public training::Member {
             for (const auto& [stream, event] : written) event->wait();
             return reduce(wire, call, lineup_.weights);
           },
-          !end);
+          !end && !buckets_->all_out());
     }
   }
 
