@@ -34,7 +34,8 @@ Host parse_host(const std::string& text) {
   if (host.name.starts_with('-') || host.name[start] == '-')
     throw invalid("a name cannot start with '-'");
   const auto allowed = [](unsigned char c) {
-    return std::isalnum(c) != 0 || std::string_view(".-_@:%").find(c) != std::string_view::npos;
+    return std::isalnum(c) != 0 ||
+           std::string_view(".-_@:%").find(static_cast<char>(c)) != std::string_view::npos;
   };
   if (start == host.name.size() || !std::ranges::all_of(host.name, allowed))
     throw invalid("a host is written [USER@]NAME[:PEERS]");

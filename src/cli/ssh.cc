@@ -56,7 +56,8 @@ std::map<std::string, std::string> portable_environment(const std::vector<std::s
 
 std::string shell_quote(const std::string& word) {
   const auto plain = [](unsigned char c) {
-    return std::isalnum(c) != 0 || std::string_view("-_./:,").find(c) != std::string_view::npos;
+    return std::isalnum(c) != 0 ||
+           std::string_view("-_./:,").find(static_cast<char>(c)) != std::string_view::npos;
   };
   if (!word.empty() && std::ranges::all_of(word, plain)) return word;
   std::string quoted = "'";
