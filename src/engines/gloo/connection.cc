@@ -3,14 +3,23 @@
 #include <gloo/transport/pair.h>
 #include <gloo/transport/tcp/device.h>
 
+#include <future>
+
 #include "atoll/error.h"
 #include "engines/thread.h"
 
 namespace libatoll::engines::gloo {
 
+// Gloo's thread takes after the one that starts it. It spins while another holds a pair's lock, so
+// it must not preempt that one when it wakes: with few cores, that makes links three times slower.
 GlooDevice::GlooDevice(const std::string& host) {
-  const SignalsBlocked for_its_thread;
-  device_ = ::gloo::transport::tcp::CreateDevice(host.c_str());
+  std::packaged_task make([&host] {
+    const sched_param none{};
+    pthread_setschedparam(pthread_self(), SCHED_BATCH, &none);
+    return ::gloo::transport::tcp::CreateDevice(host.c_str());
+  });
+  start_thread("atoll-gloo", std::ref(make)).join();
+  device_ = make.get_future().get();
 }
 
 std::shared_ptr<Connection> GlooDevice::listen(net::Duration patience) {

@@ -26,6 +26,12 @@ class NoSigpipe {
   SignalsBlocked blocked_;
 };
 
+bool ignores_sigpipe() {
+  struct sigaction action{};
+  sigaction(SIGPIPE, nullptr, &action);
+  return action.sa_handler == SIG_IGN;
+}
+
 }  // namespace
 
 GlooPipe::GlooPipe(std::shared_ptr<GlooConnection> connection, std::size_t bytes, Handlers handlers)
@@ -34,6 +40,7 @@ GlooPipe::GlooPipe(std::shared_ptr<GlooConnection> connection, std::size_t bytes
       buffer_(connection_->wrap(memory(), bytes)),
       last_buffer_(connection_->wrap(&last_, sizeof(last_))),
       handlers_(std::move(handlers)),
+      fears_sigpipe_(!ignores_sigpipe()),
       thread_(start_thread("atoll-gloo", [this] { receive(); })) {}
 
 GlooPipe::~GlooPipe() {
@@ -46,7 +53,8 @@ GlooPipe::~GlooPipe() {
 template <class Call>
 void GlooPipe::attempt(Call call) {
   if (broken_) return;
-  const NoSigpipe no_sigpipe;
+  std::optional<NoSigpipe> no_sigpipe;
+  if (fears_sigpipe_) no_sigpipe.emplace();
   try {
     call();
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)

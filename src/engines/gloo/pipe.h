@@ -33,6 +33,7 @@ class GlooPipe final : public ThreadedPipe {
   std::unique_ptr<Buffer> buffer_;
   std::unique_ptr<Buffer> last_buffer_;
   Handlers handlers_;
+  bool fears_sigpipe_;
   std::atomic<std::size_t> arrivals_ = 0;
   std::atomic<bool> ended_ = false;
   std::atomic<bool> answered_ = false;
