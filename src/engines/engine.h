@@ -63,10 +63,6 @@ struct NativeCall {
   Op op = Op::sum;
   std::size_t root = 0;
   std::size_t largest = 0;  ///< The bytes of the largest input or output on any peer.
-  /// Together they name the call among those of its peers. After a call that was given up, the next
-  /// has a later epoch.
-  coordinator::Epoch epoch = 0;
-  std::uint64_t sequence = 0;
 
   std::size_t rank = 0;
   const std::byte* in = nullptr;

@@ -1,5 +1,7 @@
 #include "engines/window_link.h"
 
+#include <algorithm>
+
 #include "base/bytes.h"
 
 namespace libatoll::engines {
@@ -18,14 +20,17 @@ constexpr std::size_t kLine = 64;
 constexpr std::size_t kSlotBytes = kLine + net::kMaxPayload;
 static_assert(kSlotBytes % kLine == 0);
 
-// A header ends where a cache line does, and its payload follows.
-constexpr std::size_t offset_of(std::size_t slot) {
-  return slot * kSlotBytes + kLine - sizeof(net::Header);
-}
-
-std::byte* payload_of(net::Header& header) { return reinterpret_cast<std::byte*>(&header + 1); }
+constexpr std::size_t offset_of(std::size_t slot) { return slot * kSlotBytes; }
 
 }  // namespace
+
+// The first cache line of a slot. The payload follows.
+struct alignas(kLine) WindowLink::Envelope {
+  net::Header header;
+  std::uint64_t generation;
+
+  std::byte* payload() { return reinterpret_cast<std::byte*>(this + 1); }
+};
 
 std::size_t WindowLink::pipe_bytes() { return kSlots * kSlotBytes; }
 
@@ -34,17 +39,17 @@ WindowLink::WindowLink(std::shared_ptr<Pipe> pipe, net::Task moved, net::Task br
       memory_(pipe_->memory()),
       moved_(std::move(moved)),
       broken_(std::move(broken)) {
-  header_in(kHeartbeatSlot) = {.kind = net::Kind::heartbeat};
+  envelope_in(kHeartbeatSlot).header = {.kind = net::Kind::heartbeat};
   for (std::size_t slot = kHeartbeatSlot + 1; slot < kSlots; ++slot) expect(slot);
 }
 
-net::Header& WindowLink::header_in(std::size_t slot) const {
-  return *reinterpret_cast<net::Header*>(memory_ + offset_of(slot));
+WindowLink::Envelope& WindowLink::envelope_in(std::size_t slot) const {
+  return *reinterpret_cast<Envelope*>(memory_ + offset_of(slot));
 }
 
 void WindowLink::expect(std::size_t slot) {
   expected_.push_back(slot);
-  pipe_->expect(offset_of(slot), sizeof(net::Header) + net::kMaxPayload);
+  pipe_->expect(offset_of(slot), kSlotBytes);
 }
 
 bool WindowLink::take_arrival() {
@@ -56,7 +61,7 @@ bool WindowLink::take_arrival() {
   }
   const std::size_t slot = expected_.front();
   expected_.pop_front();
-  const net::Header& header = header_in(slot);
+  const net::Header& header = envelope_in(slot).header;
   if (header.kind == net::Kind::heartbeat) {
     acknowledged_ += kBatch;
     expect(slot);
@@ -64,6 +69,7 @@ bool WindowLink::take_arrival() {
     ended_ = true;
   } else {
     unread_.push_back(slot);
+    generation_ = std::max(generation_, envelope_in(slot).generation);
   }
   moved_();
   return true;
@@ -73,15 +79,15 @@ std::byte* WindowLink::reserve(std::size_t /*bytes*/) {
   while (sent_ - acknowledged_ == kWindow) {
     if (!take_arrival()) return nullptr;
   }
-  return closed() ? nullptr : payload_of(header_in(sent_ % kWindow));
+  return closed() ? nullptr : envelope_in(sent_ % kWindow).payload();
 }
 
 void WindowLink::send(const net::Header& header, const std::byte* payload) {
   const std::size_t slot = sent_++ % kWindow;
-  std::byte* const room = payload_of(header_in(slot));
+  std::byte* const room = envelope_in(slot).payload();
   if (payload != room) copy_bytes(room, {payload, header.bytes});
-  header_in(slot) = header;
-  pipe_->send(offset_of(slot), sizeof(header) + header.bytes);
+  envelope_in(slot) = {header, generation_};
+  pipe_->send(offset_of(slot), sizeof(Envelope) + header.bytes);
   moved_();
 }
 
@@ -89,9 +95,9 @@ const net::Header* WindowLink::peek(const std::byte** payload) {
   while (unread_.empty()) {
     if (!take_arrival()) return nullptr;
   }
-  net::Header& header = header_in(unread_.front());
-  *payload = payload_of(header);
-  return &header;
+  Envelope& envelope = envelope_in(unread_.front());
+  *payload = envelope.payload();
+  return &envelope.header;
 }
 
 void WindowLink::release() {

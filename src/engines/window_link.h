@@ -28,13 +28,20 @@ class WindowLink final : public Link {
   void release() override;
   bool closed() const override { return ended_ || lost_; }
 
+  /// A number that either end may raise, and that travels with every frame. So two ends that have
+  /// each had a frame from the other since then have the same.
+  std::uint64_t generation() const { return generation_; }
+  void next_generation() { ++generation_; }
+
   /// Tells the other end that no frame will follow.
   void end() { pipe_->end(); }
   /// The other end is known to be gone. Safe on any thread.
   void mark_lost() { lost_ = true; }
 
  private:
-  net::Header& header_in(std::size_t slot) const;
+  struct Envelope;
+
+  Envelope& envelope_in(std::size_t slot) const;
   void expect(std::size_t slot);
   bool take_arrival();
 
@@ -47,6 +54,7 @@ class WindowLink final : public Link {
   std::uint64_t sent_ = 0;
   std::uint64_t acknowledged_ = 0;
   std::uint64_t released_ = 0;
+  std::uint64_t generation_ = 0;
   std::atomic<bool> ended_ = false;
   std::atomic<bool> lost_ = false;
 };

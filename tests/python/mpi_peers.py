@@ -3,7 +3,9 @@
 Each leaves what it returns in the folder, under its MPI rank.
 """
 
+import ctypes
 import json
+import mmap
 import os
 import signal
 import sys
@@ -13,6 +15,7 @@ from pathlib import Path
 import numpy as np
 
 import atoll
+import native_calls
 from harness import die, wait_for
 
 RANK = int(os.environ.get("OMPI_COMM_WORLD_RANK") or os.environ["PMI_RANK"])
@@ -148,6 +151,31 @@ def the_sender_computes():
     received = group.recv(source=int(group.rank == 0))
     mark("received")
     return int(received.sum())
+
+
+def natively():
+    with atoll.connect() as group:
+        return native_calls.check_all(group)
+
+
+def one_gives_up():
+    with atoll.connect() as group:
+        return native_calls.give_up_and_go_on(group)
+
+
+def one_freezes_in_a_native_call():
+    group = atoll.connect()
+    x = np.zeros(MANY_FRAMES, "f4")
+    group.allreduce(x, out=x, algorithm="native")
+    if RANK == 1:
+        # MPI is the first to read this array, and stops the process when it does.
+        libc = ctypes.CDLL(None)
+        pages = mmap.mmap(-1, x.nbytes)
+        x = np.frombuffer(pages, "f4")
+        stop = ctypes.CFUNCTYPE(None, ctypes.c_int)(lambda _: os.kill(os.getpid(), signal.SIGSTOP))
+        libc.signal(signal.SIGSEGV, stop)
+        libc.mprotect(ctypes.c_void_p(x.ctypes.data), x.nbytes, 0)
+    group.allreduce(x, algorithm="native")
 
 
 def one_waits():

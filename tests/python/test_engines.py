@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import sysconfig
+import threading
 import time
 from pathlib import Path
 
@@ -16,7 +17,9 @@ import torch
 import torch.distributed as dist
 
 import atoll
-from harness import KILLED, PATIENCE, Barrier, Event, die, wait_for
+import native_calls
+from harness import ATOLL, KILLED, PATIENCE, Barrier, Event, Process, die, wait_for
+from hosts import network_or_skip
 
 MPIRUN = {
     "openmpi": ["mpirun.openmpi", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"],
@@ -150,6 +153,28 @@ def test_mpi_job_waits_for_a_process_that_ends_late(mpirun):
     assert mpirun(2, "one_ends_late", 2, silence=2).results() == ["ended"] * 2
 
 
+def test_mpi_delivers_while_the_sender_computes(mpirun):
+    # Over TCP the receiver cannot fetch a message by itself.
+    tcp = {"OMPI_MCA_btl": "self,tcp", "OMPI_MCA_btl_tcp_if_include": "lo"}
+    tcp |= {"UCX_TLS": "self,tcp", "UCX_NET_DEVICES": "lo"}
+    assert mpirun(2, "the_sender_computes", **tcp).results() == ["sent", 30_000]
+
+
+def test_mpi_collectives_are_exact_in_any_subgroup(mpirun):
+    for taken in mpirun(4, "natively").results():
+        assert {"broadcast", "allgather", "alltoall", "reduce_scatter f4 sum"} <= set(taken)
+        assert {"allreduce f4 sum", "allreduce i8 prod", "reduce i4 min"} <= set(taken)
+
+
+def test_mpi_collectives_work_after_a_call_was_given_up(mpirun):
+    assert mpirun(3, "one_gives_up").results() == [3] * 3
+
+
+def test_mpi_job_ends_when_a_peer_freezes_in_a_native_call(mpirun):
+    job = mpirun(2, "one_freezes_in_a_native_call", silence=2)
+    assert "MPI rank 1 fell silent in a collective" in job.failure()
+
+
 def test_mpi_sleeps_while_it_waits(mpirun):
     job = mpirun(2, "one_waits")
     wait_for((job.folder / "asleep").exists, "the wait")
@@ -256,6 +281,44 @@ def test_gloo_loses_a_frozen_peer_and_waits_for_a_slow_one(serve):
 
 
 @needs_gloo
+def test_gloo_collectives_are_exact_in_any_subgroup(peers):
+    for taken in peers(4, native_calls.check_all, engine="gloo"):
+        assert {"broadcast", "allgather", "alltoall"} <= set(taken)
+        assert {"allreduce f4 sum", "allreduce f4 max", "allreduce i1 sum"} <= set(taken)
+
+
+@needs_gloo
+def test_gloo_collectives_work_after_a_call_was_given_up(peers):
+    assert peers(3, native_calls.give_up_and_go_on, engine="gloo") == [3] * 3
+
+
+@needs_gloo
+@pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP, signal.SIGINT], ids=str)
+def test_gloo_lets_go_of_the_arrays_when_a_native_call_is_cut_short(serve, fate):
+    def peer(group):
+        x, out = np.ones(10 * LARGE, "f4"), np.zeros(10 * LARGE, "f4")
+
+        def strike():
+            while not out[:: LARGE // 10].any():
+                time.sleep(0.0005)
+            os.kill(os.getpid(), fate)
+
+        if group.slot == 2:
+            threading.Thread(target=strike).start()
+        with pytest.raises((atoll.PeerLost, KeyboardInterrupt)):
+            while True:
+                group.allreduce(x, out=out, algorithm="native")
+        out[:] = -1
+        group.heal()
+        return total(group), bool((out == -1).all())
+
+    coordinator = serve("--peers", 3, "--silence", 2)
+    started = coordinator.start_in_order([peer] * 3, engine="gloo")
+    left = 3 if fate == signal.SIGINT else 2
+    assert [peer.result() for peer in started[:left]] == [(left, True)] * left
+
+
+@needs_gloo
 def test_gloo_works_beside_the_gloo_of_pytorch(peers, tmp_path):
     def peer(group):
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
@@ -305,3 +368,38 @@ def test_gloo_on_one_host_uses_only_loopback_and_sleeps_while_it_waits(serve):
     assert {address.rpartition(":")[0] for address in own} == {"127.0.0.1"}
     assert share < 0.01
     assert [peer.result() for peer in started] == [None, None]
+
+
+@needs_gloo
+def test_gloo_finds_the_interface_between_hosts_and_notices_a_cut(tmp_path):
+    invite = tmp_path / "run/owner.invite"
+    linked, cut = Barrier(4), Event()
+
+    def peer():
+        with atoll.connect(invite, engine="gloo") as group:
+            assert total(group) == 3
+            group.barrier()
+            linked.wait(PATIENCE)
+            cut.wait(PATIENCE)
+            try:
+                return group.atomic(lambda: total(group))
+            except atoll.Error as error:
+                return str(error)
+
+    with network_or_skip(3) as hosts:
+        command = [ATOLL, "serve", "--out", invite.parent, "--peers", "3", "--silence", "2"]
+        server = subprocess.Popen([*hosts[0].prefix, *command])
+        started = []
+        for host in hosts:
+            # As a container bridge is: on every host, and leading to none of the others.
+            host.ip("link add bridge0 up type bridge", "address add 172.17.0.1/16 dev bridge0")
+            with host.inside():
+                started.append(Process(peer))
+        linked.wait(PATIENCE)
+        hosts.cut(hosts[1], hosts[2])
+        cut.set()
+        first, *others = [peer.result() for peer in started]
+    server.wait()
+    removed, kept = sorted(others, key=lambda result: result == 2)
+    assert (first, kept) == (2, 2)
+    assert "does not work" in removed

@@ -33,8 +33,18 @@ GlooConnection::GlooConnection(::gloo::transport::Device& device, net::Duration 
   address_.assign(bytes.begin(), bytes.end());
 }
 
+// Versions of Gloo from 2023 on keep a pointer to a pair that they have yet to connect.
+GlooConnection::~GlooConnection() {
+  if (!called_ || connected_) return;
+  static std::mutex mutex;
+  static auto& kept = *new std::vector<std::shared_ptr<::gloo::transport::Context>>;
+  const std::lock_guard lock(mutex);
+  kept.push_back(std::move(context_));
+}
+
 void GlooConnection::connect() {
   if (connected_) return;
+  called_ = true;
   if (!interrupted_) pair()->connect({other_.begin(), other_.end()});
   if (interrupted_) throw Error("the connection was given up");
   connected_ = true;

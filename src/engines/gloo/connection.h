@@ -30,6 +30,7 @@ class GlooConnection final : public Connection {
   static constexpr int kOther = 1;
 
   GlooConnection(::gloo::transport::Device& device, net::Duration patience);
+  ~GlooConnection() override;
 
   std::string address() const override { return address_; }
   void aim(std::string other) override { other_ = std::move(other); }
@@ -47,6 +48,7 @@ class GlooConnection final : public Connection {
   std::shared_ptr<::gloo::transport::Context> context_;
   std::string address_;
   std::string other_;
+  bool called_ = false;
   std::atomic<bool> connected_ = false;
   std::atomic<bool> interrupted_ = false;
 };

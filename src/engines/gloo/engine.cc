@@ -17,6 +17,7 @@ namespace {
 using namespace std::chrono_literals;
 using coordinator::PeerId;
 
+constexpr std::size_t kLeastNativeBytes = 512 << 10;
 constexpr net::Duration kFirstLook = 1ms;
 constexpr net::Duration kSlowestLook = 100ms;
 
@@ -25,6 +26,7 @@ constexpr net::Duration kSlowestLook = 100ms;
 // addresses and says when a peer is gone.
 //
 // Gloo's collectives have a second pair, since one that is given up leaves its pairs unusable.
+// The other end may not know of that, so the link's generation says which pair is the current one.
 class GlooEngine final : public Engine {
  public:
   explicit GlooEngine(EngineSetup setup)
@@ -52,23 +54,22 @@ class GlooEngine final : public Engine {
     }
   }
 
-  std::shared_ptr<Link> link(PeerId peer) override {
-    const std::lock_guard lock(mutex_);
-    const auto found = peers_.find(peer);
-    return found == peers_.end() ? nullptr : found->second.link;
-  }
+  std::shared_ptr<Link> link(PeerId peer) override { return window_link(peer); }
 
   bool offers(const NativeCall& call) const override { return module_.offers(call); }
 
   bool prefers(const NativeCall& call) const override {
-    return call.largest >= least_native_bytes(call) && offers(call);
+    return call.largest >= kLeastNativeBytes && offers(call);
   }
 
   void run(const NativeCall& call, const Await& await) override {
     try {
       run_on(connect(call, await), call, await);
     } catch (...) {
-      for (const PeerId id : call.peers) rendezvous_.drop(id);
+      for (const PeerId id : call.peers) {
+        rendezvous_.drop(id);
+        if (const auto link = window_link(id)) link->next_generation();
+      }
       throw;
     }
   }
@@ -99,7 +100,11 @@ class GlooEngine final : public Engine {
     bool owed = false;  // The engine is draining, and may have sent it something.
   };
 
-  static std::size_t least_native_bytes(const NativeCall& /*call*/) { return 2 << 20; }
+  std::shared_ptr<WindowLink> window_link(PeerId peer) const {
+    const std::lock_guard lock(mutex_);
+    const auto found = peers_.find(peer);
+    return found == peers_.end() ? nullptr : found->second.link;
+  }
 
   void on_view(const coordinator::View& view) {
     std::set<PeerId> members;
@@ -189,7 +194,9 @@ class GlooEngine final : public Engine {
       bool all = true;
       for (std::size_t rank = 0; rank < connections.size(); ++rank) {
         if (rank == call.rank || connections[rank]) continue;
-        connections[rank] = rendezvous_.meet(call.peers[rank], call.epoch + 1);
+        if (const auto link = window_link(call.peers[rank])) {
+          connections[rank] = rendezvous_.meet(call.peers[rank], link->generation() + 1);
+        }
         all &= connections[rank] != nullptr;
       }
       return all;

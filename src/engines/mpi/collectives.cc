@@ -12,8 +12,13 @@ namespace {
 
 using Kind = NativeCall::Kind;
 
-// MPI counts in ints.
-constexpr std::size_t kPieceBytes = 1 << 30;
+// MPI counts in ints. And for a reduction it allocates room the size of the array, which beyond a
+// few megabytes costs more in page faults than the reduction itself.
+std::size_t piece_bytes(const NativeCall& call) {
+  constexpr std::size_t kMost = 1 << 30;
+  if (call.kind == Kind::broadcast) return kMost;
+  return std::clamp<std::size_t>(call.peers.size() << 20, 4 << 20, kMost);
+}
 
 // MPI's min and max drop NaN, it has no mean and no 16-bit floats, and Open MPI's vector code
 // saturates sums of 8 and 16 bits.
@@ -124,8 +129,9 @@ bool offers(const NativeCall& call) {
 void run_collective(const NativeCall& call, std::span<const int> ranks) {
   MPI_Comm peers = communicator_of(ranks);
   if (!goes_in_pieces(call.kind)) return check(run_whole(call, peers), "a collective");
-  for (std::size_t at = 0; at < call.largest; at += kPieceBytes) {
-    check(run_piece(call, peers, at, std::min(kPieceBytes, call.largest - at)), "a collective");
+  const std::size_t piece = piece_bytes(call);
+  for (std::size_t at = 0; at < call.largest; at += piece) {
+    check(run_piece(call, peers, at, std::min(piece, call.largest - at)), "a collective");
   }
 }
 

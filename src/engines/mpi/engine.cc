@@ -11,7 +11,6 @@
 #include <thread>
 
 #include "atoll/error.h"
-#include "base/hash.h"
 #include "engines/mpi/module.h"
 #include "engines/stream/local_port.h"
 #include "engines/window_link.h"
@@ -23,6 +22,7 @@ using namespace std::chrono_literals;
 using coordinator::Member;
 using coordinator::PeerId;
 
+constexpr std::size_t kLeastNativeBytes = 64 << 10;
 constexpr net::Duration kSpinTime = 1ms;
 constexpr net::Duration kLongestNap = 20ms;
 
@@ -56,7 +56,7 @@ class MpiEngine final : public Engine {
     if (nearby_) nearby_->observe(message);
     if (const auto* welcome = std::get_if<coordinator::Welcome>(&message)) {
       self_ = welcome->id;
-      run_ = welcome->run_id;
+
       module_.set_silence(net::from_seconds(welcome->silence));
     } else if (const auto* halt = std::get_if<coordinator::Halt>(&message)) {
       const std::lock_guard lock(mutex_);
@@ -96,15 +96,16 @@ class MpiEngine final : public Engine {
     return std::set(ranks.begin(), ranks.end()).size() == call.peers.size();
   }
 
+  // MPI's collectives work on the arrays themselves, where links copy twice more. But its
+  // reduce-scatter first copies the whole input.
   bool prefers(const NativeCall& call) const override {
-    return call.largest >= least_native_bytes(call) && !share_memory(call) && offers(call);
+    return call.largest >= kLeastNativeBytes && call.kind != NativeCall::Kind::reduce_scatter &&
+           !share_memory(call) && offers(call);
   }
 
   void run(const NativeCall& call, const Await& await) override {
-    const std::string name = fmt::format("{} {} {} {}", run_, call.epoch, call.sequence,
-                                         hash(std::as_bytes(call.peers)));
     polls_ = moved_ = true;
-    module_.run(call, ranks_of(call), hash(std::as_bytes(std::span{name})), await);
+    module_.run(call, ranks_of(call), await);
   }
 
   // The job goes on delivering after the engine is gone, and ends only when all its processes do.
@@ -123,8 +124,6 @@ class MpiEngine final : public Engine {
     std::string memory;  // The host on which it shares memory, if it does.
     std::shared_ptr<WindowLink> link;
   };
-
-  static std::size_t least_native_bytes(const NativeCall& /*call*/) { return 256 << 10; }
 
   bool is_nearby(const Member& member) const {
     return nearby_ && member.contact.host == host_ && !member.contact.local_socket.empty();
@@ -187,7 +186,6 @@ class MpiEngine final : public Engine {
   Endpoint own_;
   std::unique_ptr<Engine> nearby_;  // Null if it shares no memory.
   PeerId self_ = 0;
-  std::string run_;
 
   std::atomic<bool> polls_ = false;
   bool moved_ = false;

@@ -23,6 +23,7 @@ constexpr Clock::duration kJoiningTime = 10min;
 constexpr Clock::duration kTimeToFollow = 3s;
 // MPICH's launcher drops the output that it has not read when the job ends.
 constexpr Clock::duration kTimeToRelay = 300ms;
+constexpr Clock::duration kTimeToAnswer = 2s;
 constexpr Clock::duration kShortestTick = 1ms;
 constexpr Clock::duration kBusyTick = 4ms;
 constexpr Clock::duration kLongestTick = 100ms;
@@ -200,10 +201,18 @@ void Job::read_notes() {
     const int from = status.MPI_SOURCE;
     listen();
     ranks_[from].unanswered.reset();
-    if (note.kind == Note::ping && !finishing_) tell(from, {Note::pong});
-    if (note.kind == Note::ready) ready_.emplace(note.id, from);
-    if (note.kind == Note::cancel) cancelled_.insert(note.id);
-    if (note.kind == Note::goodbye) ranks_[from].ended = Clock::now();
+    if (note == Note::ping && !finishing_) tell(from, Note::pong);
+    if (note == Note::ready) ranks_[from].ready = true;
+    if (note == Note::cancel) {
+      tell(from, std::exchange(ranks_[from].ready, false) ? Note::cancelled : Note::too_late);
+    }
+    if (note == Note::cancelled || note == Note::too_late) --ranks_[from].cancelling;
+    if (note == Note::too_late) {
+      if (!backing_out_)
+        abort(fmt::format("MPI rank {} is in a collective that was given up", from));
+      ranks_[from].too_late = true;
+    }
+    if (note == Note::goodbye) ranks_[from].ended = Clock::now();
   }
 }
 
@@ -212,14 +221,13 @@ bool Job::is_silent(int rank, Clock::time_point now) {
   if (rank == rank_ || other.has_ended() || !threaded_) return false;
   // A long gap means that this process was suspended, perhaps with the whole job.
   const Clock::duration passed = std::min(now - std::exchange(other.checked, now), 2 * kQuietCall);
-  if (!other.unanswered) tell(rank, {Note::ping});
+  if (!other.unanswered) tell(rank, Note::ping);
   other.unanswered = other.unanswered ? *other.unanswered + passed : 0s;
   return *other.unanswered > silence_.load();
 }
 
 void Job::guard_blocked_call() {
   if (!blocked_) return;
-  if (cancelled_.contains(blocked_->id)) abort("a peer gave up an MPI collective as it began");
   const auto now = Clock::now();
   if (now - blocked_->since < kQuietCall) return;
   for (const int rank : blocked_->ranks) {
@@ -227,39 +235,71 @@ void Job::guard_blocked_call() {
   }
 }
 
-void Job::together(std::span<const int> ranks, std::uint64_t id, const Engine::Await& await,
+// A peer can send its opening and then give up, so that is not enough to go by. No rank is more
+// than one call ahead of another that it shares the call with, so a flag for each will do.
+void Job::together(std::span<const int> ranks, const Engine::Await& await,
                    const std::function<void()>& call) {
-  const auto tell_all = [&](Note::Kind kind) {
-    const std::lock_guard lock(mutex_);
-    for (const int rank : ranks) {
-      if (rank != rank_) tell(rank, {kind, id});
-    }
-  };
-  tell_all(Note::ready);
+  std::unique_lock lock(mutex_);
+  for (const int rank : ranks) {
+    if (rank != rank_) tell(rank, Note::ready);
+  }
+  lock.unlock();
   stir();
-  std::size_t next = 0;
+  std::exception_ptr interruption;
   try {
-    await([&] {
-      const std::lock_guard lock(mutex_);
-      read_notes();
-      while (next < ranks.size() && (ranks[next] == rank_ || ready_.erase({id, ranks[next]}) > 0)) {
-        ++next;
-      }
-      if (next < ranks.size() || cancelled_.contains(id)) return false;
-      blocked_ = {ranks, id, Clock::now()};
-      return true;
-    });
+    await([&] { return try_to_block(ranks); });
   } catch (...) {
-    tell_all(Note::cancel);
-    throw;
+    if (back_out(ranks)) throw;
+    interruption = std::current_exception();
+    if (!poll_for(silence_, [&] { return try_to_block(ranks); })) {
+      abort("an MPI rank fell silent as a collective began");
+    }
   }
   try {
     call();
   } catch (const Error& error) {
     abort(error.what());
   }
-  const std::lock_guard lock(mutex_);
+  lock.lock();
   blocked_.reset();
+  if (interruption) std::rethrow_exception(interruption);
+}
+
+bool Job::try_to_block(std::span<const int> ranks) {
+  const std::lock_guard lock(mutex_);
+  read_notes();
+  const auto is_ready = [this](int rank) { return rank == rank_ || ranks_[rank].ready; };
+  if (!std::ranges::all_of(ranks, is_ready)) return false;
+  for (const int rank : ranks) ranks_[rank].ready = false;
+  blocked_ = {ranks, Clock::now()};
+  return true;
+}
+
+// Takes this rank's word back from all the others, so that none can begin. If one already has, it
+// gives its word again, and so does every other that tries the same.
+bool Job::back_out(std::span<const int> ranks) {
+  std::unique_lock lock(mutex_);
+  backing_out_ = true;
+  for (const int rank : ranks) {
+    if (rank == rank_) continue;
+    ++ranks_[rank].cancelling;
+    tell(rank, Note::cancel);
+  }
+  lock.unlock();
+  const auto answered = [this](int rank) { return ranks_[rank].cancelling == 0; };
+  poll_for(kTimeToAnswer, [&] {
+    const std::lock_guard reading(mutex_);
+    read_notes();
+    return std::ranges::all_of(ranks, answered);
+  });
+
+  lock.lock();
+  backing_out_ = false;
+  if (std::ranges::none_of(ranks, [this](int rank) { return ranks_[rank].too_late; })) return true;
+  for (const int rank : ranks) {
+    if (rank != rank_ && !std::exchange(ranks_[rank].too_late, false)) tell(rank, Note::ready);
+  }
+  return false;
 }
 
 // MPI_Finalize waits for all processes. This waits first, in a way that can give up: for a process
@@ -274,7 +314,7 @@ void Job::finish() {
   lock.lock();
 
   for (int rank = 0; rank < size(); ++rank) {
-    if (rank != rank_) tell(rank, {Note::goodbye});
+    if (rank != rank_) tell(rank, Note::goodbye);
   }
   ranks_[rank_].ended = Clock::now();
   int silent = -1;

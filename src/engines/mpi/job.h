@@ -12,7 +12,6 @@
 #include <memory>
 #include <mutex>
 #include <optional>
-#include <set>
 #include <span>
 #include <thread>
 #include <vector>
@@ -63,17 +62,14 @@ class Job final : public MpiJob {
   /// Frees the memory once the requests that use it are complete, which they may never be.
   void retire(std::vector<MPI_Request> requests, std::shared_ptr<void> memory);
 
-  /// Runs `call`, which blocks in MPI, once all `ranks` have come with the same `id`. Until then it
-  /// waits in `await`, which may throw. After that there is no way back, and a rank that falls
-  /// silent ends the job.
-  void together(std::span<const int> ranks, std::uint64_t id, const Engine::Await& await,
+  /// Runs `call`, which blocks in MPI, once all `ranks` have come to it. Until then it waits in
+  /// `await`. If that throws when another rank has already begun, the call is run first. A rank
+  /// that falls silent in it ends the job.
+  void together(std::span<const int> ranks, const Engine::Await& await,
                 const std::function<void()>& call);
 
  private:
-  struct Note {
-    enum Kind : std::uint64_t { ping, pong, ready, cancel, goodbye } kind;
-    std::uint64_t id;
-  };
+  enum class Note : std::uint8_t { ping, pong, ready, cancel, cancelled, too_late, goodbye };
   struct Retired {
     std::vector<MPI_Request> requests;
     std::shared_ptr<void> memory;
@@ -81,19 +77,23 @@ class Job final : public MpiJob {
   struct Rank {
     std::optional<Clock::duration> unanswered;  // For how long a ping has been.
     Clock::time_point checked;
+    bool ready = false;     // It waits for this process in together().
+    int cancelling = 0;     // Cancels that it has yet to answer.
+    bool too_late = false;  // It answered that it has begun the call.
     std::atomic<Clock::time_point> ended = Clock::time_point::max();
 
     bool has_ended() const { return ended.load() != Clock::time_point::max(); }
   };
   struct Blocked {
     std::span<const int> ranks;
-    std::uint64_t id;
     Clock::time_point since;
   };
 
   Job();
   void require_usable() const;
   void run_thread();
+  bool try_to_block(std::span<const int> ranks);
+  bool back_out(std::span<const int> ranks);
   void finish();
   [[noreturn]] void abort(const std::string& reason) const;
 
@@ -124,9 +124,8 @@ class Job final : public MpiJob {
   Note incoming_{};
   MPI_Request listening_ = MPI_REQUEST_NULL;
   std::list<Retired> retired_;
-  std::set<std::pair<std::uint64_t, int>> ready_;
-  std::set<std::uint64_t> cancelled_;
   std::optional<Blocked> blocked_;
+  bool backing_out_ = false;
 };
 
 }  // namespace libatoll::engines::mpi

@@ -21,9 +21,9 @@ class LoadedModule final : public Module {
   }
 
   bool offers(const NativeCall& call) const override { return mpi::offers(call); }
-  void run(const NativeCall& call, std::span<const int> ranks, std::uint64_t id,
+  void run(const NativeCall& call, std::span<const int> ranks,
            const Engine::Await& await) const override {
-    Job::join().together(ranks, id, await, [&] { run_collective(call, ranks); });
+    Job::join().together(ranks, await, [&] { run_collective(call, ranks); });
   }
 };
 

@@ -26,9 +26,8 @@ class Module {
                                           std::size_t bytes) const = 0;
 
   virtual bool offers(const NativeCall& call) const = 0;
-  /// `ranks` are MPI's for the call's peers. `id` is the same on all of them, and for no other
-  /// call.
-  virtual void run(const NativeCall& call, std::span<const int> ranks, std::uint64_t id,
+  /// `ranks` are MPI's for the call's peers.
+  virtual void run(const NativeCall& call, std::span<const int> ranks,
                    const Engine::Await& await) const = 0;
 
  protected:
