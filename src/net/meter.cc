@@ -7,6 +7,8 @@ namespace libatoll::net {
 namespace {
 
 constexpr Duration kShortestPeriod = std::chrono::milliseconds(10);
+// Bytes arrive in bursts, so a rate has to span several.
+constexpr std::size_t kLeastBytes = 512 << 10;
 constexpr std::size_t kRatesKept = 16;
 
 }  // namespace
@@ -17,7 +19,8 @@ void Meter::read(Duration now, const Traffic& traffic) {
   round_trip_ = traffic.least_round_trip;
   if (traffic.unsent == 0) return last_.reset();
 
-  if (last_ && now > last_->time && traffic.delivered > last_->delivered) {
+  if (last_) {
+    if (traffic.delivered < last_->delivered + kLeastBytes) return;
     if (rates_.size() == kRatesKept) rates_.pop_front();
     rates_.push_back(static_cast<double>(traffic.delivered - last_->delivered) /
                      seconds(now - last_->time));

@@ -50,6 +50,8 @@ void Spread::survey(Duration now, std::span<Channel* const> channels, Duration l
   }
   least_trip_ = std::max(seconds(least_trip), kShortestTick);
   adjust(now);
+  const Traffic& first = lanes_.front().traffic;
+  if (on_the_way_ + static_cast<double>(first.unsent) < kSmallestPiece) head_start_ = first.window;
   surveyed_ = now;
 }
 
@@ -75,6 +77,14 @@ std::size_t Spread::piece_for(const Lane& lane, std::size_t bytes) const {
 }
 
 std::optional<Spread::Choice> Spread::choose(std::size_t bytes) {
+  if (Lane& first = lanes_.front(); bytes <= head_start_ && !first.channel->blocked()) {
+    if (first.channel->queued() >= kMostQueued) return std::nullopt;
+    head_start_ -= bytes;
+    first.traffic.unsent += bytes;
+    return Choice{first.channel, bytes};
+  }
+  head_start_ = 0;
+
   Lane* best = nullptr;
   double least_wait = std::max(least_trip_ * kHorizon, kShortestHorizon);
   for (Lane& lane : lanes_) {

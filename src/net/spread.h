@@ -13,6 +13,9 @@ namespace libatoll::net {
 /// Each piece goes where it will leave soonest. So a stream that is held up by its buffer, a loss
 /// or a slow start takes less, and the others make up for it.
 ///
+/// After a pause, though, the first stream takes a whole window alone. Any stream may stall, so a
+/// short exchange is best off on as few as can carry it.
+///
 /// Left to that, the streams would fight each other for a full path. So together they have an
 /// allowance of bytes on their way, which follows the delay as in FAST TCP (Wei, Jin, Low and
 /// Hegde, 2006): it grows while there is no queue, and settles where this link keeps a little in
@@ -57,7 +60,8 @@ class Spread {
   double least_trip_ = 0;
   double usual_trip_ = 0;  // The least mean of any round, so jitter does not pass for a queue.
   double allowance_ = 0;
-  double on_the_way_ = 0;  // What is in flight, or unsent on a stream other than the first.
+  std::size_t head_start_ = 0;  // What the first stream may still take alone.
+  double on_the_way_ = 0;       // What is in flight, or unsent on a stream other than the first.
 };
 
 }  // namespace libatoll::net

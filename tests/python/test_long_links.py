@@ -56,16 +56,22 @@ def test_a_long_link_spreads_over_streams_when_one_has_too_small_a_buffer(serve)
             assert max(sent) < sum(sent) / 2
 
 
-def test_a_short_link_has_one_stream_with_the_hosts_own_control(serve):
-    with network_or_skip(2, congestion="reno") as network:
+def require_control(name):
+    if name not in Path("/proc/sys/net/ipv4/tcp_available_congestion_control").read_text():
+        pytest.skip(f"this kernel has not loaded the congestion control {name}")
+
+
+@pytest.mark.parametrize("default", ["reno", "bbr"])
+def test_a_short_link_has_one_stream_and_no_bbr(serve, default):
+    require_control(default)
+    with network_or_skip(2, congestion=default) as network:
         for [stream] in run_on(network, serve, sum_and_look):
-            assert " reno " in stream
+            assert " reno " in stream or (default == "bbr" and " cubic " in stream)
 
 
 @pytest.mark.parametrize(("default", "used"), [("reno", "bbr"), ("lock reno", "reno")])
 def test_sums_are_right_on_a_lossy_link_with_bbr_where_it_is_allowed(serve, default, used):
-    if used not in Path("/proc/sys/net/ipv4/tcp_available_congestion_control").read_text():
-        pytest.skip(f"this kernel has not loaded the congestion control {used}")
+    require_control(used)
     link = {"bits_per_second": 100e6, "round_trip": 0.01, "loss": 0.01}
     with network_or_skip(3, congestion=default, **link) as network:
         for streams in run_on(network, serve, lambda group: sum_and_look(group, 1 << 19)):

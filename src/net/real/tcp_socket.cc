@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <array>
+#include <string>
 #include <string_view>
 
 namespace libatoll::net {
@@ -13,13 +14,19 @@ namespace {
 
 constexpr std::uint32_t kFirstWindow = 10;  // In segments.
 
-// The usual congestion controls take each lost packet for a full path, and start again from their
-// first window after a pause. BBR does neither.
-bool has_usual_control(int fd) {
+std::string control_of(int fd) {
   std::array<char, 17> name{};
   socklen_t length = name.size() - 1;
   ::getsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, name.data(), &length);
-  const std::string_view control = name.data();
+  return name.data();
+}
+
+bool set_control(int fd, std::string_view name) {
+  return ::setsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, name.data(), name.size()) == 0;
+}
+
+bool has_usual_control(int fd) {
+  const std::string control = control_of(fd);
   return control == "cubic" || control == "reno";
 }
 
@@ -35,10 +42,14 @@ std::uint32_t window_at_next_write(int fd, const tcp_info& info) {
 
 }  // namespace
 
+// The usual controls take each lost packet for a full path, and start again from their first window
+// after a pause. BBR does neither, but it all but stops for 200 ms in every 10 s, which holds up a
+// whole collective. That is a good trade only on a long link.
 void choose_congestion_control(int fd) {
-  if (traffic_of(fd).least_round_trip >= kLongRoundTrip && has_usual_control(fd)) {
-    constexpr std::string_view kBbr = "bbr";
-    ::setsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, kBbr.data(), kBbr.size());
+  if (traffic_of(fd).least_round_trip >= kLongRoundTrip) {
+    if (has_usual_control(fd)) set_control(fd, "bbr");
+  } else if (control_of(fd) == "bbr" && !set_control(fd, "cubic")) {
+    set_control(fd, "reno");
   }
 }
 

@@ -4,8 +4,9 @@
 
 namespace libatoll::net {
 
-/// Asks for BBR on a socket that has just connected, if its round trip is long and its control is
-/// CUBIC or Reno. Where the system does not allow that, nothing changes.
+/// For a socket that has just connected: BBR in place of CUBIC or Reno if the round trip is long,
+/// and the other way round if it is short. Any other control stays, as does one that the system
+/// insists on.
 void choose_congestion_control(int fd);
 
 Traffic traffic_of(int fd);
