@@ -27,6 +27,16 @@ add_subdirectory(src/group)
 add_subdirectory(src/training)
 add_subdirectory(src/cli)
 
+# Most of a small file's time, in the compiler and the linter, goes to its headers. So each of these
+# layers is one translation unit, and the names that are private to its files must differ.
+get_target_property(sources atoll SOURCES)
+foreach(source IN LISTS sources)
+  if(source MATCHES "/src/(coordinator|engines/stream|group|launchers|net|training)/[a-z_]+\\.cc$")
+    set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${CMAKE_MATCH_1})
+  endif()
+endforeach()
+set_target_properties(atoll PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+
 if(ATOLL_PYTHON)
   add_subdirectory(python)
 endif()

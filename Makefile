@@ -45,7 +45,7 @@ lint: develop
 	$(BIN)/ruff format --check .
 	$(BIN)/ruff check .
 	$(BIN)/mypy
-	run-clang-tidy-$(LLVM) -quiet -j $(JOBS) -p $(BUILD) '^$(CURDIR)/[a-z].*\.cc$$'
+	run-clang-tidy-$(LLVM) -quiet -j $(JOBS) -p $(BUILD) '^$(CURDIR)/[a-z].*(\.cc|/Unity/.*)$$'
 
 format:
 	@clang-format-$(LLVM) -i $(SOURCES)

@@ -20,12 +20,12 @@ class Team;
 
 /// An empty text is taken from the environment variable named beside it.
 struct ConnectOptions {
-  std::string invite;     ///< ATOLL_INVITE: an invite or the path of one. With none, run alone.
+  std::string invite;     ///< ATOLL_INVITE: an invite or the path of one. With none, see connect().
   std::string name;       ///< ATOLL_NAME. With none, the coordinator gives one.
-  std::string engine;     ///< ATOLL_ENGINE: "stream", or "nccl" for GPU tensors.
+  std::string engine;     ///< ATOLL_ENGINE: "stream", "mpi", "gloo", or "nccl" for GPU tensors.
   std::string listen;     ///< ATOLL_LISTEN: HOST:PORT, where other peers call this one.
   std::string advertise;  ///< ATOLL_ADVERTISE: HOST:PORT, as the others must dial it.
-  /// How long to wait for the invite's file and for the coordinator.
+  /// How long to wait for the invite's file, the coordinator, and a launcher's other ranks.
   std::chrono::duration<double> timeout = std::chrono::minutes(10);
   /// False uses TLS even between peers on one host.
   bool shared_memory = true;
@@ -89,11 +89,11 @@ class Group {
         {.kind = Call::Kind::reduce_scatter, .in = {input(values)}, .op = op, .options = options});
   }
   template <class T, std::size_t N>
-  auto alltoall(std::span<T, N> values, std::vector<std::int64_t> splits = {},
+  auto alltoall(std::span<T, N> values, const std::vector<std::int64_t>& splits = {},
                 const CallOptions& options = {}) {
     return fetch<T>({.kind = Call::Kind::alltoall,
                      .in = {input(values)},
-                     .splits = std::move(splits),
+                     .splits = splits,
                      .options = options});
   }
   template <class T>
@@ -112,11 +112,11 @@ class Group {
         {.kind = Call::Kind::reduce_scatter, .in = {input(values)}, .op = op, .options = options});
   }
   template <class T, std::size_t N>
-  auto alltoall_async(std::span<T, N> values, std::vector<std::int64_t> splits = {},
+  auto alltoall_async(std::span<T, N> values, const std::vector<std::int64_t>& splits = {},
                       const CallOptions& options = {}) {
     return promise<T>({.kind = Call::Kind::alltoall,
                        .in = {input(values)},
-                       .splits = std::move(splits),
+                       .splits = splits,
                        .options = options});
   }
   template <class T>
@@ -192,9 +192,9 @@ class Group {
   std::shared_ptr<Team> team_;
 };
 
-/// Joins the run that the invite names, or makes a group of one. Waits until the run has started
-/// and has let this peer in. If the process has an open group, gives that one, and refuses options
-/// that it could not apply.
+/// Joins the run that the invite names; else the job of torchrun, mpirun or srun; else makes a
+/// group of one. Waits until the run has started and has let this peer in. If the process has an
+/// open group, gives that one, and refuses options that it could not apply.
 Group connect(const ConnectOptions& options = {});
 
 /// Runs `program` on `peers` threads of this process, each a peer of one new group, and returns

@@ -239,11 +239,11 @@ def connect(
     timeout: float = 600,
     shared_memory: bool = True,
 ) -> Group:
-    """Joins the run that the invite names, or makes a group of one.
+    """Joins the invite's run; else the job of torchrun, mpirun or srun; else makes a group of one.
 
     Gives the process's open group if there is one. The first five options default to
     `ATOLL_INVITE`, `ATOLL_NAME`, `ATOLL_ENGINE`, `ATOLL_LISTEN` and `ATOLL_ADVERTISE`. `timeout` is
-    how many seconds to wait for the invite's file and the coordinator.
+    how many seconds to wait for the invite's file, the coordinator and a job's other ranks.
     """
     global _open
     if (own := getattr(_spawned, "group", None)) is not None:

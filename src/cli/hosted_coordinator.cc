@@ -2,13 +2,13 @@
 
 #include <fcntl.h>
 #include <sys/file.h>
-#include <sys/resource.h>
 #include <unistd.h>
 
 #include <csignal>
 #include <filesystem>
 
 #include "atoll/error.h"
+#include "base/descriptors.h"
 #include "base/log.h"
 #include "launchers/bootstrap.h"
 
@@ -17,6 +17,7 @@ namespace {
 
 // Long enough for the peers to be told why.
 constexpr auto kTimeToFail = std::chrono::milliseconds(500);
+constexpr std::size_t kMostDescriptors = 1 << 17;
 
 net::Fd lock_folder(const std::string& folder) {
   if (folder.empty()) return {};
@@ -29,14 +30,6 @@ net::Fd lock_folder(const std::string& folder) {
     throw Error(fmt::format("another coordinator is running in {}", folder));
   }
   return fd;
-}
-
-// The usual soft limit of 1024 descriptors is below the number of peers that a run may have.
-void allow_many_connections() {
-  rlimit limit{};
-  if (::getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
-  limit.rlim_cur = std::max(limit.rlim_cur, std::min<rlim_t>(limit.rlim_max, 1 << 17));
-  ::setrlimit(RLIMIT_NOFILE, &limit);
 }
 
 }  // namespace
@@ -62,8 +55,8 @@ coordinator::ServerOptions options_for_launch(const CoordinatorOptions& options)
 }
 
 HostedCoordinator::HostedCoordinator(coordinator::ServerOptions options)
-    : lock_(lock_folder(options.folder)), env_(options.folder.empty()) {
-  allow_many_connections();
+    : lock_(lock_folder(options.folder)) {
+  allow_descriptors(kMostDescriptors);
   options.on_failure = [this](const std::string& reason) {
     log::write(log::Level::error, reason);
     failed_ = true;

@@ -3,9 +3,9 @@
 #include <atomic>
 #include <memory>
 
-#include "cli/coordinator_env.h"
 #include "cli/options.h"
 #include "coordinator/server.h"
+#include "net/real/real_env.h"
 
 namespace libatoll::cli {
 
@@ -30,12 +30,12 @@ class HostedCoordinator {
   }
   /// Runs `task` on that thread, as soon as nobody is connected.
   void when_idle(net::Task task) {
-    env_.post([this, task = std::move(task)] { env_.when_idle(task); });
+    env_.post([this, task = std::move(task)] { server_->when_idle(task); });
   }
 
  private:
   net::Fd lock_;
-  CoordinatorEnv env_;
+  net::RealEnv env_;
   std::atomic<bool> failed_ = false;
   std::unique_ptr<coordinator::Server> server_;
   std::unique_ptr<net::Pending> stopping_;

@@ -19,7 +19,11 @@ LockstepRound::LockstepRound(std::vector<Participant> participants, const Progre
   for (const Participant* one : trainers) {
     meeting_ |= one->report.fingerprint != trainers.front()->report.fingerprint;
   }
-  for (Participant& one : participants_) one.report.has_work &= !meeting_;
+  for (Participant& one : participants_) {
+    one.report.has_work &= !meeting_;
+    // A newcomer's state stands at its donor's place in the loop, even if that donor is then lost.
+    if (one.member) progress_.cursor = std::max(progress_.cursor, one.report.cursor);
+  }
 }
 
 std::vector<Round::Participant*> LockstepRound::present(bool (*wanted)(const Participant&)) {

@@ -107,6 +107,12 @@ void Server::drop(PeerId id, const std::string& reason) {
   strangers_.erase(id);
   connection.channel->close();
   if (connection.admitted) carry_out(machine_->on_lost(id, reason));
+  when_idle(std::exchange(on_idle_, nullptr));
+}
+
+void Server::when_idle(net::Task task) {
+  on_idle_ = std::move(task);
+  if (connections_.empty() && on_idle_) std::exchange(on_idle_, nullptr)();
 }
 
 void Server::send_last(PeerId id, const Dismissal& dismissal) {

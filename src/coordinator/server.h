@@ -12,7 +12,7 @@
 namespace libatoll::coordinator {
 
 struct ServerOptions {
-  std::string folder;
+  std::string folder;  ///< With none, nothing is stored.
   /// Port 0 keeps the folder's port, or takes a free one.
   net::Address listen;
   /// What the invite names, in place of the machine's own addresses.
@@ -36,6 +36,8 @@ class Server {
   const Ledger& ledger() const { return machine_->ledger(); }
 
   void on_process_ended(const std::string& name) { carry_out(machine_->on_process_ended(name)); }
+  /// Runs `task` as soon as nobody is connected.
+  void when_idle(net::Task task);
 
  private:
   struct Connection {
@@ -59,6 +61,7 @@ class Server {
   std::map<PeerId, Connection> connections_;
   std::set<PeerId> strangers_;
   std::map<int, std::unique_ptr<net::Pending>> timers_;
+  net::Task on_idle_;
   PeerId last_id_ = 0;
   std::unique_ptr<net::Listener> listener_;  // Null after a failure.
 };

@@ -20,7 +20,7 @@ std::int64_t row_size(const TensorView& array) {
 
 std::size_t row_bytes(const TensorView& array) { return row_size(array) * size_of(array.dtype); }
 
-std::span<std::byte> memory_of(const TensorView& array) {
+std::span<std::byte> span_of(const TensorView& array) {
   return {static_cast<std::byte*>(array.data), array.bytes()};
 }
 
@@ -198,8 +198,8 @@ bool HostArrays::takes(const Wire& wire, const std::optional<NativeCall>& native
 }
 
 void HostArrays::run(Wire& wire, NativeCall native) {
-  const std::span<std::byte> from = memory_of(in()[0]);
-  const std::span<std::byte> to = out_.empty() ? std::span<std::byte>{} : memory_of(out_[0]);
+  const std::span<std::byte> from = span_of(in()[0]);
+  const std::span<std::byte> to = out_.empty() ? std::span<std::byte>{} : span_of(out_[0]);
   input_pace_->need(from);
   native.in = from.data();
   native.out = to.data();

@@ -13,7 +13,6 @@
 #include "engines/stream/local_port.h"
 #include "group/session.h"
 #include "launchers/bootstrap.h"
-#include "launchers/forwarding_env.h"
 #include "net/real/real_env.h"
 
 namespace libatoll {
@@ -84,16 +83,6 @@ std::shared_ptr<void> hold(const std::string& claim) {
   return {nullptr, [](void*) { ::unsetenv(kClaim); }};
 }
 
-// A launcher may run several of its nodes on one machine, and local_rank follows the launcher.
-class NodeEnv final : public launchers::ForwardingEnv {
- public:
-  explicit NodeEnv(std::string node) : node_(std::move(node)) {}
-  std::string host_id() const override { return ForwardingEnv::host_id() + '/' + node_; }
-
- private:
-  std::string node_;
-};
-
 // NCCL neither authenticates nor encrypts, so only a launcher that has started all peers as one job
 // may make it the default.
 DeviceLinks::Use use_of_nccl(const std::string& engine, bool one_job) {
@@ -133,15 +122,15 @@ bool on_one_host(const Invite& invite) {
   return std::ranges::all_of(invite.addresses, &net::Address::is_loopback);
 }
 
-std::shared_ptr<Session> join(std::shared_ptr<net::Env> env, net::RealEnv& real,
-                              SessionOptions session, const ConnectOptions& options) {
+std::shared_ptr<Session> join(const std::shared_ptr<net::RealEnv>& env, SessionOptions session,
+                              const ConnectOptions& options) {
   // A run whose coordinator only this host can reach needs no open port.
   if (on_one_host(*session.invite) && setting(options.listen, "ATOLL_LISTEN").empty() &&
       !session.advertise) {
     session.listen.host = "127.0.0.1";
   }
-  auto local = options.shared_memory ? std::make_unique<engines::LocalPort>(real) : nullptr;
-  return Session::open(std::move(env), std::move(session), std::move(local));
+  auto local = options.shared_memory ? std::make_unique<engines::LocalPort>(*env) : nullptr;
+  return Session::open(env, std::move(session), std::move(local));
 }
 
 std::shared_ptr<Session> run_alone(SessionOptions session) {
@@ -164,7 +153,7 @@ std::shared_ptr<Session> join_by_invite(const std::string& invite, const Connect
   session.invite = find_invite(*env, invite, options);
   if (!on_one_host(*session.invite) && session.nccl == DeviceLinks::Use::if_possible)
     session.nccl = DeviceLinks::Use::never;
-  return join(env, *env, std::move(session), options);
+  return join(env, std::move(session), options);
 }
 
 // The engine of a job that names none.
@@ -222,10 +211,10 @@ std::shared_ptr<Session> join_job(const launchers::Job& job, const ConnectOption
     if (const auto held = starting.lock()) return held->check("the other ranks to connect");
     if (check) check();
   };
-  const auto env = std::make_shared<NodeEnv>(job.node);
+  const auto env = std::make_shared<net::RealEnv>(job.node);
   std::shared_ptr<Session> joined;
   try {
-    joined = join(env, env->real(), std::move(session), options);
+    joined = join(env, std::move(session), options);
   } catch (const Timeout& error) {
     if (job.rank == 0) throw;
     throw Timeout(fmt::format("{} (rank 0 started the coordinator; see its output)", error.what()));

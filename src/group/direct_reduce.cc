@@ -7,12 +7,6 @@
 // send a result, since that is kept here until there is some.
 
 namespace libatoll {
-namespace {
-
-std::uint64_t contribution_part(std::size_t chunk) { return 2 * chunk; }
-std::uint64_t result_part(std::size_t chunk) { return 2 * chunk + 1; }
-
-}  // namespace
 
 DirectReduce::DirectReduce(Wire& wire, Reduction& reduction, const std::vector<Role>& roles)
     : wire_(wire),

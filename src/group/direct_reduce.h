@@ -28,6 +28,10 @@ class Reduction {
   virtual void receive(std::size_t chunk, std::span<const std::byte> result) = 0;
 };
 
+/// What a frame of a reduction is a part of.
+constexpr std::uint64_t contribution_part(std::size_t chunk) { return 2 * chunk; }
+constexpr std::uint64_t result_part(std::size_t chunk) { return 2 * chunk + 1; }
+
 /// Each peer sends its contributions straight to those who combine them, and they send the results
 /// straight to those who want them: at most two hops, pipelined.
 class DirectReduce final : public Exchange {

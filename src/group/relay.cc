@@ -10,9 +10,6 @@ namespace {
 // In chunks, beyond two for each tree. It covers 1 Gbit/s over a quarter of a second.
 constexpr std::size_t kWindow = 512;
 
-std::uint64_t partial_part(std::size_t chunk) { return 2 * chunk; }
-std::uint64_t result_part(std::size_t chunk) { return 2 * chunk + 1; }
-
 }  // namespace
 
 Relay::Relay(Wire& wire, ArrayReduction& reduction, std::vector<Branch> trees, bool reduces)
@@ -56,7 +53,7 @@ bool Relay::send_ready(std::size_t to, Neighbor& neighbor) {
   std::byte* const room = wire_.reserve(to, bytes);
   if (room == nullptr) return false;
   if (partial) {
-    wire_.send(to, partial_part(chunk), {partial.get(), bytes});
+    wire_.send(to, contribution_part(chunk), {partial.get(), bytes});
     buffers_.give(std::move(partial));
   } else {
     wire_.send(to, result_part(chunk), {reduction_.result(chunk, room), bytes});
@@ -73,7 +70,7 @@ bool Relay::send_own(std::size_t to, Neighbor& neighbor) {
   const std::size_t bytes = reduces_ ? reduction_.partial_bytes(chunk) : reduction_.bytes(chunk);
   std::byte* const room = wire_.reserve(to, bytes);
   if (room == nullptr) return false;
-  reduces_ ? wire_.send(to, partial_part(chunk), {reduction_.partial(chunk, room), bytes})
+  reduces_ ? wire_.send(to, contribution_part(chunk), {reduction_.partial(chunk, room), bytes})
            : wire_.send(to, result_part(chunk), {reduction_.contribution(chunk, room), bytes});
   neighbor.own.pop_front();
   return true;
@@ -86,8 +83,8 @@ bool Relay::receive() {
     if (!frame) continue;
     const std::size_t chunk = frame->part / 2;
     wire_.require(chunk < reduction_.chunks(), rank);
-    frame->part == partial_part(chunk) ? take_partial(rank, chunk, frame->bytes)
-                                       : take_result(rank, chunk, frame->bytes);
+    frame->part == contribution_part(chunk) ? take_partial(rank, chunk, frame->bytes)
+                                            : take_result(rank, chunk, frame->bytes);
     wire_.release(rank);
     --neighbor.expected;
     moved = true;

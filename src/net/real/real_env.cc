@@ -45,7 +45,7 @@ std::string RealEnv::host_id() const {
   ::gethostname(name.data(), name.size() - 1);
   struct stat network{};
   ::stat("/proc/self/ns/net", &network);
-  return fmt::format("{}/{}", boot.empty() ? name.data() : boot, network.st_ino);
+  return fmt::format("{}/{}/{}", boot.empty() ? name.data() : boot, network.st_ino, node_);
 }
 
 std::optional<std::string> RealEnv::read_file(const std::string& path, std::size_t limit) {

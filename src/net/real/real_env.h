@@ -12,6 +12,9 @@ namespace libatoll::net {
 /// The machine itself: TLS 1.3 over TCP, the steady clock and the file system.
 class RealEnv final : public Env {
  public:
+  /// A launcher may run several of its nodes on one machine. Each `node` counts as a host.
+  explicit RealEnv(std::string node = {}) : node_(std::move(node)) {}
+
   Loop& loop() { return loop_; }
 
   void start() override { loop_.start(); }
@@ -40,6 +43,7 @@ class RealEnv final : public Env {
  private:
   const TlsContext& context_for(const Identity& identity);
 
+  std::string node_;
   SharedBell bell_;
   std::map<std::string, TlsContext> contexts_;  // By fingerprint.
   Loop loop_;
