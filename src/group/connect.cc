@@ -10,6 +10,7 @@
 #include "atoll/group.h"
 #include "base/hash.h"
 #include "base/log.h"
+#include "engines/open_engine.h"
 #include "engines/stream/local_port.h"
 #include "group/session.h"
 #include "launchers/bootstrap.h"
@@ -160,7 +161,7 @@ std::shared_ptr<Session> join_by_invite(const std::string& invite, const Connect
 std::string default_engine(const launchers::Job& job) {
   if (!job.has_mpi) return "stream";
   try {
-    if (launchers::start_mpi(job).threaded()) return "mpi";
+    if (launchers::start_mpi(job).threaded()) return engines::kMpiBetweenHosts;
     throw Error("MPI was started without MPI_THREAD_MULTIPLE, which the mpi engine needs");
   } catch (const Error& error) {
     // Many clusters offer PMI to every step, whether or not its program has a use for MPI.

@@ -52,6 +52,22 @@ def collectives_and_a_round():
         return group.engine, sums, np.unique(run.params).tolist()
 
 
+def by_default():
+    del os.environ["ATOLL_INVITE"]
+    if sys.argv[3] == "default":
+        del os.environ["ATOLL_ENGINE"]
+    # The last stands for a peer on another host.
+    with atoll.connect(shared_memory=RANK < 2) as group:
+        sums = [
+            total(group, 1),
+            total(group),
+            int(group.allreduce(np.ones(MANY_FRAMES), "mean")[0]),
+        ]
+        # Each peer has a bell of its own, and maps more for a link.
+        shares = Path("/proc/self/maps").read_text().count("/memfd:atoll") > 1
+        return group.engine, sums, shares
+
+
 def connect_twice():
     sums = []
     for invite in sys.argv[3:]:

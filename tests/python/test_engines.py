@@ -112,6 +112,12 @@ def test_mpi_carries_collectives_and_rounds_and_ends_quietly(mpirun):
     assert job.output() == ""
 
 
+@pytest.mark.parametrize("chosen", ["default", "named"])
+def test_mpi_leaves_neighbors_to_shared_memory_unless_it_was_named(mpirun, chosen):
+    shares = [chosen == "default"] * 2 + [False]
+    assert mpirun(3, "by_default", chosen).results() == [["mpi", [6, 6, 1], one] for one in shares]
+
+
 def test_mpi_outlives_a_group(mpirun, serve):
     invites = [serve("--peers", 2).invite for _ in range(2)]
     assert mpirun(2, "connect_twice", *invites, invite=invites[0]).results() == [[3, 3]] * 2
