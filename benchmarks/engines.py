@@ -1,4 +1,4 @@
-"""Atoll over MPI and Gloo, against each called directly: python benchmarks/engines.py [NAME...]"""
+"""Every operation beside Open MPI and Gloo: on Atoll's own engine, and on each of those."""
 
 import os
 import shutil
@@ -17,15 +17,26 @@ RIVALS = {"mpi": "mpi4py on Open MPI", "gloo": "torch.distributed's Gloo"}
 PEER_COUNTS = (2, 4)
 ALLREDUCE_SIZES = (4 << 10, 64 << 10, 1 << 20, 16 << 20, 64 << 20)
 OTHER_SIZES = (4 << 10, 1 << 20, 16 << 20)
-OTHERS = ("broadcast", "allgather", "alltoall", "reduce_scatter", "reduce")
+OTHERS = ("broadcast", "allgather", "alltoall", "reduce_scatter", "reduce", "send")
+CASES = [
+    *(f"allreduce:{size}" for size in ALLREDUCE_SIZES),
+    *(f"{operation}:{size}" for operation in OTHERS for size in OTHER_SIZES),
+    "barrier:16",
+]
+NOTES = [
+    "size: of the whole float32 array; an all-gather's parts add up to it. send: there and back.",
+    "Both sides work in place in allreduce, reduce, broadcast and send. In the others both make",
+    "a new array for the result.",
+]
+OPEN_MPI_TARGETS = {("allreduce", 1 << 20): 1, ("allreduce", 64 << 20): 1.5}
 
 LARGE = 16 << 20
 MOST_SLOWDOWN = 1.05
 MOST_ADDED_SECONDS = 20e-6
 
 
-def launcher(engine: str, peers: int) -> list[str] | None:
-    if engine == "gloo":
+def launcher(rival: str, peers: int) -> list[str] | None:
+    if rival == "gloo":
         atoll = shutil.which("atoll", path=sysconfig.get_path("scripts")) or shutil.which("atoll")
         return None if atoll is None else [atoll, "launch", "-n", str(peers)]
     mpirun = shutil.which("mpirun.openmpi")
@@ -33,15 +44,15 @@ def launcher(engine: str, peers: int) -> list[str] | None:
     return None if mpirun is None else [mpirun, *options]
 
 
-def measure(engine: str, peers: int, cases: Sequence[str]) -> list[Row]:
+def measure(engine: str, rival: str, peers: int, cases: Sequence[str]) -> list[Row]:
     """Each case is OPERATION:BYTES."""
-    print(f"running {PEER.name} on {peers} peers: {engine}", file=sys.stderr)
-    start = launcher(engine, peers)
+    print(f"running {PEER.name} on {peers} peers: {engine} against {rival}", file=sys.stderr)
+    start = launcher(rival, peers)
     if start is None:
-        sys.exit(f"there is no launcher for the {engine} engine; run `make bench`")
+        sys.exit(f"there is no launcher for {rival}; run `make bench`")
     variables = os.environ | {"ATOLL_ENGINE": engine, "OMP_NUM_THREADS": "1"}
     with tempfile.TemporaryDirectory(prefix="atoll-bench-") as scratch:
-        command = [*start, sys.executable, str(PEER), scratch, *cases]
+        command = [*start, sys.executable, str(PEER), scratch, rival, *cases]
         done = subprocess.run(command, env=variables, capture_output=True, text=True, check=False)
         if done.returncode != 0:
             sys.exit(f"{done.stdout}{done.stderr}{' '.join(command)} failed")
@@ -57,10 +68,24 @@ def against_target(row: Row) -> list[str]:
     return [cost, f"{MOST_ADDED_SECONDS * 1e6:+.0f} us {results.verdict(met)}"]
 
 
-def engines(names: Sequence[str] = tuple(RIVALS)) -> None:
-    cases = [f"allreduce:{size}" for size in ALLREDUCE_SIZES]
-    cases += [f"{operation}:{size}" for operation in OTHERS for size in OTHER_SIZES]
-    for engine in names:
+def operations() -> None:
+    table = []
+    for peers in PEER_COUNTS:
+        beside = [measure("stream", rival, peers, CASES) for rival in RIVALS]
+        for mpi, gloo in zip(*beside, strict=True):
+            target = OPEN_MPI_TARGETS.get((mpi.case, mpi.payload_bytes))
+            cells = mpi.timing(target) if target else [*mpi.ratio(), "-"]
+            table.append(
+                [str(peers), mpi.case, results.size(mpi.payload_bytes), *cells, *gloo.ratio()]
+            )
+    header = ["peers", "operation", "size", "Atoll", "Open MPI", "ratio", "target"]
+    header += ["Atoll", "Gloo", "ratio"]
+    notes = [*NOTES, "Beside Open MPI the arrays are NumPy's, and beside Gloo PyTorch's."]
+    results.print_table("Every operation on one host", header, table, notes)
+
+
+def engines() -> None:
+    for engine, rival in RIVALS.items():
         table = [
             [
                 str(peers),
@@ -70,18 +95,7 @@ def engines(names: Sequence[str] = tuple(RIVALS)) -> None:
                 *against_target(row),
             ]
             for peers in PEER_COUNTS
-            for row in measure(engine, peers, cases)
+            for row in measure(engine, engine, peers, CASES)
         ]
         header = ["peers", "operation", "size", "Atoll", "direct", "ratio", "cost", "at most"]
-        notes = [
-            "size: of the whole float32 array; an all-gather's parts add up to it.",
-            "Both sides work in place in allreduce, reduce and broadcast. In the others both make",
-            "a new array for the result.",
-        ]
-        results.print_table(f"The {engine} engine, against {RIVALS[engine]}", header, table, notes)
-
-
-if __name__ == "__main__":
-    if unknown := [name for name in sys.argv[1:] if name not in RIVALS]:
-        sys.exit(f"no engine is named {unknown[0]!r}; choose from {', '.join(RIVALS)}")
-    engines(sys.argv[1:] or tuple(RIVALS))
+        results.print_table(f"The {engine} engine, against {rival}", header, table, NOTES)

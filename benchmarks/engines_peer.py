@@ -1,4 +1,4 @@
-"""One peer of the engines' benchmark: engines_peer.py SCRATCH OPERATION:BYTES[:ALGORITHM]..."""
+"""One peer of engines.py: engines_peer.py SCRATCH RIVAL OPERATION:BYTES[:ALGORITHM]..."""
 
 import sys
 from collections.abc import Callable
@@ -20,9 +20,25 @@ SCALE = 2.0**-120
 MOST_CALLS = 100
 
 Call = Callable[[Any], Any]
+Transfer = Callable[[Any, int], Any]
+
+
+def there_and_back(group: atoll.Group, send: Transfer, recv: Transfer) -> Call:
+    """Between ranks 0 and 1, 2 and 3, and so on."""
+    other = group.rank ^ 1
+
+    def call(x: Any) -> None:
+        for step in (recv, send) if group.rank % 2 else (send, recv):
+            step(x, other)
+
+    return call
 
 
 def through_atoll(group: atoll.Group, operation: str, **options: Any) -> Call:
+    if operation == "barrier":
+        return lambda _: group.barrier()
+    if operation == "send":
+        return there_and_back(group, group.send, lambda x, source: group.recv(source, out=x))
     method = getattr(group, operation)
     if operation in ("allreduce", "reduce", "broadcast"):
         return lambda x: method(x, out=x, **options)
@@ -46,6 +62,8 @@ def through_mpi(group: atoll.Group, operation: str) -> Call:
         "allreduce": lambda x: world.Allreduce(MPI.IN_PLACE, x),
         "reduce": lambda x: world.Reduce(x, None) if rank else world.Reduce(MPI.IN_PLACE, x),
         "broadcast": world.Bcast,
+        "barrier": lambda _: world.Barrier(),
+        "send": there_and_back(group, world.Send, world.Recv),
         "allgather": into_new(world.Allgather, size),
         "alltoall": into_new(world.Alltoall, 1),
         "reduce_scatter": into_new(world.Reduce_scatter_block, 1 / size),
@@ -65,6 +83,8 @@ def through_gloo(group: atoll.Group, operation: str) -> Call:
     calls: dict[str, Call] = {
         "allreduce": dist.all_reduce,
         "reduce": partial(dist.reduce, dst=0),
+        "barrier": lambda _: dist.barrier(),
+        "send": there_and_back(group, dist.send, dist.recv),
         "broadcast": partial(dist.broadcast, src=0),
         "allgather": into_new(dist.all_gather_into_tensor, group.size),
         "alltoall": into_new(dist.all_to_all_single, 1),
@@ -76,8 +96,8 @@ def through_gloo(group: atoll.Group, operation: str) -> Call:
 def expected(operation: str, inputs: list[Any], rank: int, calls: int) -> Any:
     """What this peer holds after so many calls, or None if that is not defined."""
     size = len(inputs)
-    if operation == "broadcast":
-        return inputs[0]
+    if operation in ("broadcast", "barrier", "send"):
+        return inputs[{"broadcast": 0, "barrier": rank, "send": rank & ~1}[operation]]
     if operation == "allgather":
         return np.concatenate(inputs)
     if operation == "alltoall":
@@ -90,9 +110,11 @@ def expected(operation: str, inputs: list[Any], rank: int, calls: int) -> Any:
     return inputs[0] + calls * (total - inputs[0]).astype("f4") if rank == 0 else None
 
 
-def compare(group: atoll.Group, operation: str, size: int, **options: Any) -> list[results.Figure]:
+def compare(
+    group: atoll.Group, rival: str, operation: str, size: int, **options: Any
+) -> list[results.Figure]:
     # Gloo's reduce overwrites the others' inputs, so they have to be put back after each call.
-    gloo = group.engine == "gloo"
+    gloo = rival == "gloo"
     calls = 1 if gloo and operation == "reduce" else min(MOST_CALLS, max(2, (16 << 20) // size))
     count = size // 4 // (group.size if operation == "allgather" else 1)
     pattern = np.resize(np.arange(1, 252, dtype="f4"), count)
@@ -124,10 +146,10 @@ def compare(group: atoll.Group, operation: str, size: int, **options: Any) -> li
 def main() -> None:
     scratch, rows = Path(sys.argv[1]), []
     with harness.connect(scratch) as group:
-        for case in sys.argv[2:]:
+        for case in sys.argv[3:]:
             operation, size, *algorithm = case.split(":")
             options = {"algorithm": algorithm[0]} if algorithm else {}
-            figures = compare(group, operation, int(size), **options)
+            figures = compare(group, sys.argv[2], operation, int(size), **options)
             rows.append(results.Row(" ".join([operation, *algorithm]), int(size), *figures))
         if group.rank == 0:
             results.save(rows, scratch)

@@ -1,4 +1,4 @@
-"""Compares Atoll with PyTorch over Gloo on this machine: python benchmarks/run.py [NAME...]"""
+"""Compares Atoll with its rivals on this machine: python benchmarks/run.py [NAME...]"""
 
 import argparse
 import importlib.metadata
@@ -13,7 +13,9 @@ import sysconfig
 import tempfile
 from pathlib import Path
 
+import engines
 import results
+import slow_links
 from results import Figure, Row
 
 HERE = Path(__file__).resolve().parent
@@ -140,7 +142,14 @@ def data_parallel() -> None:
     results.print_table("A data-parallel step", header, table, notes)
 
 
-BENCHMARKS = {"round": diloco_round, "allreduce": allreduce, "data-parallel": data_parallel}
+BENCHMARKS = {
+    "round": diloco_round,
+    "allreduce": allreduce,
+    "operations": engines.operations,
+    "engines": engines.engines,
+    "slow-links": slow_links.slow_links,
+    "data-parallel": data_parallel,
+}
 
 
 def main() -> None:

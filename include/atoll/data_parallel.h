@@ -48,12 +48,17 @@ struct Gradient {
   std::optional<TensorView> rows;  ///< Of int64.
   /// False says that it stands in, with zeros or no rows, for one that was not computed.
   bool used = true;
+  /// Optional, for a dense one: room for its mean, which saves a copy. It is undefined unless the
+  /// step commits.
+  void* mean = nullptr;
 };
 
 /// What a committed step gave beside the means.
 struct Averaged {
   /// False if every peer's gradients were left out. They are then as they were: skip the step.
   bool usable = false;
+  /// Each gradient was its own mean, so no Gradient::mean was written.
+  bool in_place = false;
   /// The trained tensors that no peer used.
   std::vector<std::uint32_t> unused;
 
@@ -85,9 +90,9 @@ class DataParallel final : public Run {
   void ready(std::size_t index, Gradient gradient);
 
   /// Once all are given: commits the step, and only then overwrites the dense gradients with their
-  /// means. `settings` says what else the step depends on, such as the learning rate; a peer whose
-  /// text differs gets Mismatch. `sparse` makes room for the rows and the values of each sparse one
-  /// in turn, anew in each attempt.
+  /// means, unless they gave room for those. `settings` says what else the step depends on, such as
+  /// the learning rate; a peer whose text differs gets Mismatch. `sparse` makes room for the rows
+  /// and the values of each sparse one in turn, anew in each attempt.
   Averaged average(const std::string& settings = {},
                    const std::function<void(const Arrival&)>& sparse = {});
   /// The same for a model of one dense tensor.

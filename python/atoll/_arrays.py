@@ -108,7 +108,8 @@ class NumPy:
             raise TypeError(f"out must be a NumPy array, not {type(out).__name__}")
         if not out.flags.writeable:
             raise ValueError("out is read-only")
-        check_like(out, np.asarray(x), out.strides)
+        if out is not x or not out.flags.c_contiguous:
+            check_like(out, np.asarray(x), out.strides)
 
     def assign(self, out: Any, result: Any) -> None:
         out[...] = result

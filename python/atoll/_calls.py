@@ -1,27 +1,26 @@
 """Hands the arrays of a group's calls to the core, and its results back."""
 
-import contextlib
+from __future__ import annotations
+
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
 from atoll import _core, _messages
-from atoll._arrays import Lane, framework_of
+from atoll._arrays import Framework, Lane, framework_of
 from atoll._core import Kind
-from atoll._tree import flatten, rebuild
+from atoll._tree import BRANCHES, flatten, rebuild
 from atoll.errors import Error
 
 T = TypeVar("T")
 Options = Mapping[str, Any]
-
-_BRANCHES = (list, tuple, dict)
 
 
 class Handle(Generic[T]):
     """A call that runs on the communication thread."""
 
     def __init__(
-        self, core: _core.Handle, result: Callable[[], T], pending: "dict[Handle[Any], object]"
+        self, core: _core.Handle, result: Callable[[], T], pending: dict[Handle[Any], object]
     ) -> None:
         self._core = core
         self._finish: Callable[[], T] | None = result
@@ -60,7 +59,7 @@ class Operands:
     def __init__(self, x: Any) -> None:
         self.tree = x
         self.made: list[Any] | None = None
-        if isinstance(x, _BRANCHES):
+        if isinstance(x, BRANCHES):
             named = list(flatten(x, ""))
             self.form = " ".join(path for path, _ in named)
             self.leaves = [leaf for _, leaf in named]
@@ -93,8 +92,10 @@ class Operands:
     def allocator(self, lane: Lane | None) -> Callable[..., tuple[list[Any], int]]:
         def allocate(wanted: _messages.Wanted, _: bytes, rows: list[int]) -> tuple[list[Any], int]:
             self.rows = rows
-            with lane.allocating() if lane else contextlib.nullcontext():
-                return self.make([shape for _, shape in wanted]), lane.stream if lane else 0
+            if lane is None:
+                return self.make([shape for _, shape in wanted]), 0
+            with lane.allocating():
+                return self.make([shape for _, shape in wanted]), lane.stream
 
         return allocate
 
@@ -102,17 +103,17 @@ class Operands:
         """What was made, in the form of the input."""
         if self.made is None:
             return None
-        if not isinstance(self.tree, _BRANCHES):
+        if not isinstance(self.tree, BRANCHES):
             return self.frameworks[0].present(self.made[0], self.tree)
         triples = zip(self.frameworks, self.made, self.leaves, strict=True)
         return rebuild(self.tree, (f.present(made, leaf) for f, made, leaf in triples))
 
-    def targets(self, out: Any) -> "Operands":
+    def targets(self, out: Any) -> Operands:
         """`out` as operands, once it is known to take a result like these."""
         leaves = [out]
         if out is self.tree:
             leaves = self.leaves
-        elif isinstance(self.tree, _BRANCHES):
+        elif isinstance(self.tree, BRANCHES):
             named = list(flatten(out, ""))
             if " ".join(path for path, _ in named) != self.form:
                 raise ValueError("out must have the same lists and keys as the input")
@@ -138,7 +139,7 @@ class Operands:
 class Calls:
     """Each method gives its result, or in the `background` a Handle on it."""
 
-    def __init__(self, core: _core.Group, parent: "Calls | None") -> None:
+    def __init__(self, core: _core.Group, parent: Calls | None) -> None:
         self._core = core
         # The core borrows a call's arrays and its allocator, even if its handle is dropped.
         self._pending: dict[Handle[Any], object] = parent._pending if parent else {}
@@ -154,6 +155,11 @@ class Calls:
         op: str,
         root: int = 0,
     ) -> Any:
+        if not (background or options or kind is Kind.reduce or isinstance(x, BRANCHES)):
+            framework = framework_of(x)
+            if framework.dense(x) is x and (out is None or (out is x and not self._core.in_atomic)):
+                return self._whole_array(kind, framework, x, out is x, op, root)
+
         inputs = Operands(x)
         outs = None if out is None else inputs.targets(out)
         in_atomic = outs is not None and self._core.in_atomic
@@ -181,6 +187,33 @@ class Calls:
                 lambda: _take_on_commit(outs, inputs, call if background else None)
             )
         return call
+
+    def _whole_array(
+        self, kind: Kind, framework: Framework, x: Any, in_place: bool, op: str, root: int
+    ) -> Any:
+        """A short way for the commonest call, whose time is mostly Python's if it is small."""
+        if in_place:
+            framework.check_out(x, x)
+        result = x if in_place else framework.empty(x)
+        source, given = [framework.export(x)], in_place or [framework.export(result)]
+        stream, how = framework.stream(x), str(op)
+        self._core.call(
+            kind,
+            source,
+            stream,
+            given,
+            None,
+            "",
+            how,
+            operator.index(root),
+            0,
+            None,
+            *_DEFAULTS,
+            False,
+        )
+        if in_place:
+            framework.touch(x)
+        return result
 
     def reshaping(
         self,

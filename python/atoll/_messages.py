@@ -9,20 +9,25 @@ from typing import Any
 import numpy as np
 
 from atoll._arrays import NUMPY, Lane, framework_of
-from atoll._tree import flatten, from_json, rebuild, to_json
+from atoll._tree import BRANCHES, flatten, from_json, rebuild, to_json
 from atoll.errors import Error, Mismatch
 
 Wanted = Sequence[tuple[str, Sequence[int]]]
 
 _LIKE = {"array": np.empty(0), "scalar": np.float32(), "number": 0}
+_SINGLE = {f'"{label}"'.encode(): label for label in [*_LIKE, "tensor", "cuda"]}
 
 
 def describe(x: Any) -> str:
+    if not isinstance(x, BRANCHES):
+        return f'"{framework_of(x).label(x)}"'
     return json.dumps(to_json(x, lambda leaf: framework_of(leaf).label(leaf)))
 
 
 def _read(wanted: Wanted, form: bytes) -> Any:
     """The message, with a label in place of each array. A C++ peer need not give a form."""
+    if form in _SINGLE and len(wanted) == 1:
+        return _SINGLE[form]
     if not form:
         labels = ["tensor" if dtype == "bfloat16" else "array" for dtype, _ in wanted]
         return labels[0] if len(labels) == 1 else labels
@@ -35,6 +40,8 @@ def _read(wanted: Wanted, form: bytes) -> Any:
 
 def check_form(wanted: Wanted, form: bytes, paths: str) -> None:
     """`paths` are those of the leaves of `out`."""
+    if form in _SINGLE and not paths:
+        return
     sent = " ".join(path for path, _ in flatten(_read(wanted, form), ""))
     if sent != paths or not wanted:
         raise Mismatch(

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
+BRANCHES = (list, tuple, dict)
+
 
 def flatten(tree: Any, path: str = "params") -> Iterator[tuple[str, Any]]:
     """Each leaf with its path. Keys are sorted, so that the order of a dict does not matter."""

@@ -157,6 +157,7 @@ void prepare(WrappedDataParallel& run, std::vector<std::size_t> sparse, Stream s
 void bind_data_parallel(nb::module_& module) {
   nb::class_<Averaged>(module, "Averaged")
       .def_ro("usable", &Averaged::usable)
+      .def_ro("in_place", &Averaged::in_place)
       .def_ro("unused", &Averaged::unused)
       .def_ro("rows", &Averaged::rows)
       .def_ro("shares", &Averaged::shares);
@@ -186,13 +187,15 @@ void bind_data_parallel(nb::module_& module) {
       .def(
           "ready",
           [get](WrappedDataParallel& run, std::size_t index, const Array& values,
-                const std::optional<Array>& rows, Stream stream, bool used) {
-            Gradient gradient{view_of(values, stream), {}, used};
+                const std::optional<Array>& rows, Stream stream, bool used, std::uintptr_t mean) {
+            auto* const room = reinterpret_cast<void*>(mean);  // NOLINT(performance-no-int-to-ptr)
+            Gradient gradient{view_of(values, stream), {}, used, room};
             if (rows) gradient.rows = view_of(*rows, stream);
             const WithoutGil unlocked;
             get(run).ready(index, std::move(gradient));
           },
-          "index"_a, "values"_a.noconvert(), "rows"_a.noconvert().none(), "stream"_a, "used"_a)
+          "index"_a, "values"_a.noconvert(), "rows"_a.noconvert().none(), "stream"_a, "used"_a,
+          "mean"_a)
       .def(
           "average",
           [get](WrappedDataParallel& run, const std::string& settings,

@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <numeric>
 
+#include "kernels/convert.h"
+
 namespace libatoll {
 namespace {
 
@@ -182,13 +184,18 @@ std::optional<NativeCall> HostArrays::native(const Wire& wire) {
     return std::nullopt;
   }
   peers_ = wire.participants();
-  return NativeCall{.kind = native_kind(call_.kind),
+  NativeCall native{.kind = native_kind(call_.kind),
                     .peers = peers_,
                     .dtype = call_.in[0].dtype,
                     .op = call_.op,
                     .root = static_cast<std::size_t>(call_.peer),
                     .largest = call_.in[0].bytes(),
                     .rank = wire.rank()};
+  if (native.op == Op::mean && size_of(native.dtype) > 2 &&
+      !wire.session().engine()->offers(native)) {
+    native.op = Op::sum;
+  }
+  return native;
 }
 
 bool HostArrays::takes(const Wire& wire, const std::optional<NativeCall>& native) const {
@@ -208,7 +215,12 @@ void HostArrays::run(Wire& wire, NativeCall native) {
     wire.drive([&] { return done() ? Wire::Progress::done : Wire::Progress::none; });
   });
   wire.count_sent(from.size());
-  if (!to.empty()) output_pace_->wrote(to);
+  if (to.empty()) return;
+  if (native.op != call_.op) {
+    kernels::convert(native.dtype, to.data(), native.dtype, to.data(), out_[0].count(),
+                     static_cast<double>(wire.size()));
+  }
+  output_pace_->wrote(to);
 }
 
 std::string HostArrays::refusal(const Wire& wire) const {

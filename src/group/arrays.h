@@ -71,7 +71,7 @@ class HostArrays {
   bool cold() const;
 
   /// What the engine's own collective would be asked, but for `largest` and the offsets. Nothing if
-  /// the engine cannot be asked.
+  /// the engine cannot be asked. A mean may be its sum, which run() then divides.
   std::optional<engines::NativeCall> native(const Wire& wire);
   /// Whether that is to be used.
   bool takes(const Wire& wire, const std::optional<engines::NativeCall>& native) const;

@@ -8,8 +8,10 @@ namespace {
 // Above this round trip, hops cost more than anything else.
 constexpr double kLongLink = 1e-3;
 constexpr double kAssumedBytesPerSecond = 100e6 / 8;
-// From this many peers on, talking to all at once makes for small frames and crowded switches.
-constexpr std::size_t kLargeGroup = 16;
+// From this many hosts on, talking to all at once makes for small frames and crowded switches. At
+// 16 it still measures as fast as anything else.
+constexpr std::size_t kLargeGroup = 64;
+constexpr std::size_t kSmallShare = 4 << 10;
 
 bool is_long(const Terrain& terrain) { return terrain.links.round_trip > kLongLink; }
 bool shares_hosts(const Terrain& terrain) {
@@ -60,7 +62,9 @@ Algorithm for_broadcast(const Terrain& terrain, std::size_t bytes) {
   }
   if (shares_hosts(terrain)) return Algorithm::two_level;
   if (!is_large(terrain)) return Algorithm::direct;
-  return fills_a_ring(terrain, bytes) ? Algorithm::ring : Algorithm::tree;
+  // A tree's root sends everything log n times.
+  if (bytes < kSmallShare * terrain.host.size()) return Algorithm::tree;
+  return fills_a_ring(terrain, bytes) ? Algorithm::ring : Algorithm::direct;
 }
 
 }  // namespace libatoll::choice

@@ -12,6 +12,7 @@ struct Terms {
   std::vector<double> weights;
   /// Is raised to this peer's largest value. The caller then answers for overflow.
   double* peak = nullptr;
+  bool cold = false;  ///< The result will have left the cache before it is read.
 
   std::vector<bool> contributes(std::size_t peers) const;
   /// Whether all who contribute weigh the same.

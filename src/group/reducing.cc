@@ -37,11 +37,10 @@ class Reducing final : public Operation {
     return contributes_[wire_.rank()] && gets_result(to) ? &input_for(to) : nullptr;
   }
 
-  // Partial sums of float16 are float32, which they cannot fill.
   bool may_overflow() override {
-    if (!in_steps() || call_.op != Op::mean || terms_.peak != nullptr) return false;
-    return inputs_[0].peak() * static_cast<double>(2 * wire_.size()) >
-           std::numeric_limits<float>::max();
+    const bool as_sum = in_steps() || (native_ && native_->op == Op::sum);
+    if (!as_sum || call_.op != Op::mean || terms_.peak != nullptr) return false;
+    return peak() * static_cast<double>(2 * wire_.size()) > std::numeric_limits<float>::max();
   }
 
   bool send_ahead() override {
@@ -57,6 +56,7 @@ class Reducing final : public Operation {
       wire_.advance();
       algorithm_ = Algorithm::direct;
       exchange_.reset();
+      native_.reset();
     }
     if (!small_) opening.release();
     if (call_.kind == Kind::reduce_scatter) {
@@ -68,7 +68,7 @@ class Reducing final : public Operation {
 
     if (!exchange_) plan();
     output_ = arrays_.output(arrays_.out());
-    if (gets_result(wire_.rank())) reduction_->set_output(output_, arrays_.cold());
+    if (gets_result(wire_.rank())) reduction_->set_output(output_, terms_.cold || arrays_.cold());
     small_ ? combine_payloads(opening) : exchange_->run(wire_);
     return {};
   }
@@ -82,6 +82,12 @@ class Reducing final : public Operation {
   bool in_steps() const {
     return !small_ && (algorithm_ == Algorithm::ring || algorithm_ == Algorithm::halving ||
                        algorithm_ == Algorithm::two_level);
+  }
+
+  double peak() {
+    double most = 0;
+    for (Parcel& input : inputs_) most = std::max(most, input.peak());
+    return most;
   }
 
   void add_input(std::span<const TensorView> parts) {
@@ -171,7 +177,7 @@ class Reducing final : public Operation {
   }
 
   std::string run_native() {
-    if (terms_.peak != nullptr) *terms_.peak = std::max(*terms_.peak, inputs_[0].peak());
+    if (terms_.peak != nullptr) *terms_.peak = std::max(*terms_.peak, peak());
     std::vector<std::size_t> offsets;
     if (call_.kind == Kind::reduce_scatter) offsets = shares_.byte_offsets(call_.in[0]);
     native_->in_offsets = offsets;

@@ -129,7 +129,8 @@ std::optional<Call> Buckets::next(bool end) {
   for (const std::uint32_t index : indices) {
     call.in.push_back(slots_[index].gradient->values);
     call.out.push_back(call.in.back());
-    call.out.back().data = means() + slots_[index].offset;
+    void* const room = slots_[index].gradient->mean;
+    call.out.back().data = room != nullptr ? room : means() + slots_[index].offset;
   }
   return call;
 }
@@ -168,7 +169,7 @@ void Buckets::apply(ThreadPool& pool) const {
   };
   std::vector<Copy> copies;
   for (const Slot& slot : slots_) {
-    if (slot.sparse) continue;
+    if (slot.sparse || slot.gradient->mean != nullptr) continue;
     const TensorView& gradient = slot.gradient->values;
     auto* const to = static_cast<std::byte*>(gradient.data);
     const std::size_t bytes = gradient.bytes();
@@ -185,7 +186,7 @@ void Buckets::apply(ThreadPool& pool) const {
     const auto [to, from, bytes] = copies[task];
     cold ? kernels::copy_past_cache(to, from, bytes) : void(std::memcpy(to, from, bytes));
   };
-  if (total_bytes_ > kCopyTaskBytes) return pool.run(copies.size(), copy);
+  if (total_bytes_ > kCopyTaskBytes && !copies.empty()) return pool.run(copies.size(), copy);
   for (std::size_t task = 0; task < copies.size(); ++task) copy(task);
 }
 

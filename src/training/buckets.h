@@ -18,6 +18,7 @@ class Buckets {
   Buckets(const Tensors& tensors, const DataParallelOptions& options);
 
   std::size_t bucket_bytes() const { return bucket_bytes_; }
+  std::size_t total_bytes() const { return total_bytes_; }
   const Place& place() const { return place_; }
   const std::vector<std::uint32_t>& order() const { return order_; }
   /// Takes another order of the dense tensors, between steps. Nothing changes unless it is one.

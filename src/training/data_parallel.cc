@@ -212,8 +212,10 @@ class DataParallel::Stepper final : public training::Member {
       return nullptr;
     }
     std::exception_ptr error;
-    until_complete(call.in[0].place,
-                   [&] { error = collectives::perform(wire, call, {weights, &peak_}); });
+    until_complete(call.in[0].place, [&] {
+      error = collectives::perform(wire, call,
+                                   {weights, &peak_, outgrows_cache(buckets_->total_bytes())});
+    });
     return error;
   }
 
@@ -337,6 +339,7 @@ class DataParallel::Stepper final : public training::Member {
     }
     averaged_.usable = !record_.contributors.empty();
     if (!averaged_.usable) require_finite();
+    averaged_.in_place = in_place_;
     averaged_.unused = lineup.unused;
     if (averaged_.usable && !in_place_) buckets_->apply(session_.pool());
     if (!lineup.buffers.empty()) buffers_.apply();

@@ -92,15 +92,15 @@ TEST(Choice, FollowsSizePeersAndLinks) {
   EXPECT_EQ(choice::for_allreduce(terrain_of(2, 2, far), 1 << 26, false), one_hop);
   EXPECT_EQ(choice::for_allreduce(terrain_of(4, 4, far), 200'000, false), one_hop);
   EXPECT_EQ(choice::for_allreduce(terrain_of(4, 4, near), 200'000, false), direct);
-  EXPECT_EQ(choice::for_allreduce(terrain_of(32, 32, far), 1 << 26, false), direct);
-  EXPECT_EQ(choice::for_allreduce(terrain_of(32, 32, near), 1 << 26, false), ring);
-  EXPECT_EQ(choice::for_allreduce(terrain_of(32, 32, near), 1 << 26, true), direct);
-  EXPECT_EQ(choice::for_allreduce(terrain_of(32, 32, near), 1 << 18, false), halving);
+  EXPECT_EQ(choice::for_allreduce(terrain_of(64, 64, far), 1 << 26, false), direct);
+  EXPECT_EQ(choice::for_allreduce(terrain_of(64, 64, near), 1 << 26, false), ring);
+  EXPECT_EQ(choice::for_allreduce(terrain_of(64, 64, near), 1 << 26, true), direct);
+  EXPECT_EQ(choice::for_allreduce(terrain_of(64, 64, near), 1 << 18, false), halving);
 
   EXPECT_EQ(choice::for_broadcast(terrain_of(4, 4, far), 200'000), one_hop);
   EXPECT_EQ(choice::for_broadcast(terrain_of(4, 4, far), 1 << 26), direct);
-  EXPECT_EQ(choice::for_broadcast(terrain_of(32, 32, near), 1 << 18), tree);
-  EXPECT_EQ(choice::for_broadcast(terrain_of(32, 32, near), 1 << 26), ring);
+  EXPECT_EQ(choice::for_broadcast(terrain_of(64, 64, near), 1 << 17), tree);
+  EXPECT_EQ(choice::for_broadcast(terrain_of(64, 64, near), 1 << 26), ring);
 }
 
 }  // namespace

@@ -249,7 +249,12 @@ def native_calls(group):
     cases = [
         Case(kind, ((dtype, (1 + 60_000 * large,)),), op, "native", in_place=large, ragged=large)
         for kind in ALGORITHMS
-        for dtype, op in [("float32", "sum"), ("int32", "max"), ("float16", "mean")]
+        for dtype, op in [
+            ("float32", "sum"),
+            ("float64", "mean"),
+            ("int32", "max"),
+            ("float16", "mean"),
+        ]
         for large in (False, True)
         if kind != "send"
     ]

@@ -661,3 +661,24 @@ def test_nested_runs_lbfgs_and_a_step_that_makes_nan_are_errors(peers):
         return torch.autograd.is_multithreading_enabled()
 
     assert peers(2, peer) == [True, True]
+
+
+def test_gradients_that_the_loop_holds_are_neither_overwritten_nor_replaced(peers):
+    def peer(group):
+        model = network()
+        optimizer = torch.optim.SGD(model.parameters(), 0.05, 0.9)
+        flat_buffer = torch.zeros(16)
+        model[0].bias.grad = flat_buffer[:]
+        held = []
+        with DataParallel(model, optimizer) as run:
+            for step in run.steps(3):
+                loss_of(model, batch(step, run.slot)).backward()
+                held.append((model[0].weight.grad[1:], model[0].weight.grad[1:].clone()))
+                assert torch.equal(flat_buffer, model[0].bias.grad) and flat_buffer.any()
+                optimizer.step()
+                optimizer.zero_grad()
+                model[0].bias.grad = flat_buffer.zero_()[:]
+            assert all(torch.equal(*pair) for pair in held)
+            return flat(model)
+
+    assert_replicas(peers(2, peer), alone([[0, 1]] * 3))

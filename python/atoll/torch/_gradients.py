@@ -23,6 +23,10 @@ def sparse_among(model: torch.nn.Module, parameters: Sequence[torch.Tensor]) -> 
     return [index for index, p in enumerate(parameters) if 0 < sparse[id(p)] == uses[id(p)]]
 
 
+def _users(tensor: torch.Tensor) -> int:
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
+
+
 class Gradients:
     """Gives a step's gradients to the core, and puts their means in their place."""
 
@@ -34,16 +38,19 @@ class Gradients:
         self._sparse = sparse
         self._is_sparse = frozenset(sparse)
         self._on_gpu = parameters[0].is_cuda
+        self._rooms: dict[int, tuple[torch.Tensor, int]] = {}
         self._clear()
 
     def _clear(self) -> None:
         self.given: dict[int, torch.Tensor | None] = {}
         self._copies: dict[int, torch.Tensor] = {}
         self._streams: set[torch.cuda.Stream] = set()
+        self._means: dict[int, torch.Tensor] = {}
         self._borrowed: list[object] = []
         self._gathered: list[list[torch.Tensor]] = []
 
-    def give(self, index: int) -> None:
+    def give(self, index: int, computed: bool = False) -> None:
+        """`computed` says that a backward pass has just written it."""
         parameter = self._parameters[index]
         gradient = self.given[index] = parameter.grad
         rows = None
@@ -51,7 +58,11 @@ class Gradients:
             rows, values = _rows_of(gradient, parameter)
         else:
             values = self._dense(index, gradient, parameter)
-        self._borrowed.append((rows, values))
+        self._borrowed.append((rows, values, self._means.pop(index, None)))
+        # Nobody can be holding on to a gradient that this pass has made, so it may be replaced.
+        mean = 0
+        if computed and values is gradient and values._version == 0 and not values.requires_grad:
+            mean = self._room_for(index, values).data_ptr()
         stream = 0
         if self._on_gpu:
             self._streams.add(torch.cuda.current_stream(parameter.device))
@@ -62,7 +73,17 @@ class Gradients:
             None if rows is None else TORCH.export(rows),
             stream,
             gradient is not None,
+            mean,
         )
+
+    def _room_for(self, index: int, gradient: torch.Tensor) -> torch.Tensor:
+        """The last step's, unless something still refers to it."""
+        room, unshared = self._rooms.get(index, (None, 0))
+        if room is None or _users(room) != unshared:
+            room = torch.empty_like(gradient, requires_grad=False)
+            self._rooms[index] = room, _users(room)
+        self._means[index] = room
+        return room
 
     def _dense(self, index: int, gradient: torch.Tensor | None, like: torch.Tensor) -> torch.Tensor:
         if gradient is None:
@@ -86,6 +107,8 @@ class Gradients:
         averaged = self._core.average(settings, self._allocate)
         for stream in self._streams:
             torch.cuda.current_stream(stream.device).wait_stream(stream)
+        for index, mean in self._means.items() if not averaged.in_place else ():
+            self._parameters[index].grad = mean.detach()
         if averaged.usable and (self._copies or self._sparse):
             self._write_back(averaged)
         for index in averaged.unused if averaged.usable else range(len(self._parameters)):

@@ -124,7 +124,7 @@ class DataParallel(TorchRun):
             self._pass = running
             _queue_callback(self._end_of_pass)
             self._open_step()
-        self._gradients.give(index)
+        self._gradients.give(index, computed=True)
 
     def _open_step(self) -> None:
         if not self._gradients.given and self._state.has_buffers:
