@@ -1,10 +1,9 @@
-"""Compares Atoll with Gloo and PCCL on slow links: python benchmarks/slow_links.py [PART...]
+"""Compares Atoll with Gloo and PCCL on slow links.
 
 The hosts are network namespaces on this machine, so it needs root. PCCL is measured if the module
 `pccl` imports.
 """
 
-import argparse
 import importlib.util
 import json
 import os
@@ -14,7 +13,6 @@ import sys
 import sysconfig
 import tempfile
 import time
-from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -105,11 +103,10 @@ def row(ours: float, rivals: dict[str, float], target: float | None) -> list[str
     return [results.duration(ours), best("Gloo"), best("PCCL"), f"{ratio:.2f}x", verdict]
 
 
-def slow_links(names: Iterable[str] = PARTS) -> None:
+def slow_links() -> None:
     table = []
     notes: list[str] = []
-    for name in names:
-        part = PARTS[name]
+    for name, part in PARTS.items():
         print(f"running slow_links.py: {name}", file=sys.stderr)
         link = f"{part.hosts} x {part.bits_per_second / 1e6:g} Mbit/s, {part.round_trip * 1e3:g} ms"
         try:
@@ -145,17 +142,3 @@ def slow_links(names: Iterable[str] = PARTS) -> None:
         notes.append("PCCL was not measured, because the module pccl is not installed.")
     header = ["hosts", "size", "form", "Atoll", "Gloo", "PCCL", "ratio", "target"]
     results.print_table("All-reduce on slow links: the sum of float32 values", header, table, notes)
-
-
-def main() -> None:
-    known = ", ".join(PARTS)
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="PART", help=f"{known} (default: all)")
-    names = parser.parse_args().names or list(PARTS)
-    if unknown := [name for name in names if name not in PARTS]:
-        parser.error(f"no part is named {unknown[0]!r}; choose from {known}")
-    slow_links(names)
-
-
-if __name__ == "__main__":
-    main()

@@ -1,6 +1,5 @@
 #include "base/thread_pool.h"
 
-#include <pthread.h>
 #include <sched.h>
 #include <unistd.h>
 
@@ -8,7 +7,6 @@
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
-#include <csignal>
 #include <mutex>
 #include <thread>
 #include <vector>
@@ -116,20 +114,6 @@ void ThreadPool::run(std::size_t count, const std::function<void(std::size_t)>& 
   // The caller claims tasks too, so it never waits for a worker that has not been given a core.
   state.drain();
   state.done.wait([&state] { return state.unfinished == 0; });
-}
-
-std::thread start_thread(const char* name, std::function<void()> body) {
-  // The thread inherits the mask.
-  sigset_t all;
-  sigset_t before;
-  sigfillset(&all);
-  pthread_sigmask(SIG_SETMASK, &all, &before);
-  const std::unique_ptr<sigset_t, void (*)(sigset_t*)> restore(
-      &before, [](sigset_t* mask) { pthread_sigmask(SIG_SETMASK, mask, nullptr); });
-  return std::thread([name, body = std::move(body)] {
-    pthread_setname_np(pthread_self(), name);
-    body();
-  });
 }
 
 std::size_t usable_cores() {

@@ -3,7 +3,6 @@
 #include <cstddef>
 #include <functional>
 #include <memory>
-#include <thread>
 
 namespace libatoll {
 
@@ -26,9 +25,6 @@ class ThreadPool {
   struct State;
   std::unique_ptr<State> state_;
 };
-
-/// A thread that takes no signals, so that they reach the program's own.
-std::thread start_thread(const char* name, std::function<void()> body);
 
 /// The cores that this process may run on.
 std::size_t usable_cores();

@@ -2,7 +2,7 @@
 
 #include "atoll/error.h"
 #include "base/scope.h"
-#include "base/thread_pool.h"
+#include "base/thread.h"
 #include "group/session.h"
 
 namespace libatoll {

@@ -34,13 +34,6 @@ net::Fd open_socket() {
   return fd;
 }
 
-bool same_user(const net::Fd& fd) {
-  ucred other{};
-  socklen_t length = sizeof(other);
-  return ::getsockopt(fd.get(), SOL_SOCKET, SO_PEERCRED, &other, &length) == 0 &&
-         other.uid == ::geteuid();
-}
-
 void give(const Job& job, const Name& name, const std::string& text, Wait& wait) {
   const net::Fd listener = open_socket();
   if (::bind(listener.get(), name.get(), sizeof(sockaddr_un)) != 0 ||

@@ -176,6 +176,19 @@ def test_the_readme_example_runs_alone_and_under_launch(tmp_path):
     assert float(re.search(r"'loss': ([\d.]+)", lines[0])[1]) < 0.2
 
 
+def test_the_readmes_other_examples_run(tmp_path):
+    readme = (ROOT / "README.md").read_text()
+    training, collectives = re.findall(r"```python\n(.*?)```", readme, re.S)
+    (line,) = re.findall(r"`(with atoll.torch.DataParallel.*?)`", readme)
+    example = tmp_path / "example.py"
+    example.write_text(re.sub("with atoll.torch.DiLoCo.*", line, training) + collectives)
+    done = run("launch", "-n", 3, example)
+    assert done.returncode == 0, done.stderr
+    lines = sorted(line.split(" ", 1)[1] for line in done.stdout.splitlines())
+    assert lines[:3] == lines[:1] * 3 and "from ['peer-0', 'peer-1', 'peer-2']" in lines[0]
+    assert lines[3:] == ["{'rank': 1.0, 'ones': array([1., 1., 1.])} [0 0 1]"] * 3
+
+
 def test_the_cpp_example_runs_alone_and_under_launch():
     example = ROOT / "build/dev/examples/fit_line"
     assert subprocess.check_output([example], text=True) == "y = 3.00x + 1.00 after 2000 steps\n"

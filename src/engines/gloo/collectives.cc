@@ -5,8 +5,8 @@
 #include <gloo/alltoallv.h>
 #include <gloo/broadcast.h>
 
+#include "base/thread.h"
 #include "engines/gloo/mesh.h"
-#include "engines/thread.h"
 
 namespace libatoll::engines::gloo {
 namespace {

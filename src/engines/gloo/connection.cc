@@ -6,7 +6,7 @@
 #include <future>
 
 #include "atoll/error.h"
-#include "engines/thread.h"
+#include "base/thread.h"
 
 namespace libatoll::engines::gloo {
 

@@ -2,8 +2,8 @@
 
 #include <gloo/transport/pair.h>
 
+#include "base/thread.h"
 #include "engines/pipe_memory.h"
-#include "engines/thread.h"
 
 namespace libatoll::engines::gloo {
 namespace {

@@ -10,7 +10,7 @@
 #include <random>
 
 #include "atoll/error.h"
-#include "engines/thread.h"
+#include "base/thread.h"
 
 namespace libatoll::engines::mpi {
 namespace {

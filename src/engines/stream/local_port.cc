@@ -76,13 +76,6 @@ net::Fd listen_on(const std::string& name) {
   return fd;
 }
 
-bool same_user(const net::Fd& fd) {
-  ucred other{};
-  socklen_t length = sizeof(other);
-  return ::getsockopt(fd.get(), SOL_SOCKET, SO_PEERCRED, &other, &length) == 0 &&
-         other.uid == ::geteuid();
-}
-
 }  // namespace
 
 LocalPort::LocalPort(net::RealEnv& env)

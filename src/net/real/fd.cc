@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <pthread.h>
+#include <sys/socket.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -53,6 +54,13 @@ Fd::~Fd() {
   const std::lock_guard lock(registry().mutex);
   registry().open.erase(number_);
   ::close(number_);
+}
+
+bool same_user(const Fd& socket) {
+  ucred other{};
+  socklen_t length = sizeof(other);
+  return ::getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &other, &length) == 0 &&
+         other.uid == ::geteuid();
 }
 
 unsigned fork_depth() { return registry().depth; }

@@ -27,6 +27,9 @@ class Fd {
   int number_ = -1;
 };
 
+/// Whether the other end of a Unix socket runs as this process's user.
+bool same_user(const Fd& socket);
+
 /// Counts the forks between the first process and this one. Cheaper than comparing process ids.
 unsigned fork_depth();
 

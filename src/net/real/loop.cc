@@ -1,6 +1,5 @@
 #include "net/real/loop.h"
 
-#include <pthread.h>
 #include <sys/socket.h>
 
 #include <asio/executor_work_guard.hpp>
@@ -9,10 +8,10 @@
 #include <asio/posix/stream_descriptor.hpp>
 #include <asio/post.hpp>
 #include <asio/steady_timer.hpp>
-#include <csignal>
 #include <thread>
 
 #include "base/log.h"
+#include "base/thread.h"
 
 namespace libatoll::net {
 namespace {
@@ -38,16 +37,7 @@ Loop::Loop() : state_(std::make_unique<State>()) {}
 Loop::~Loop() { stop(); }
 
 void Loop::start() {
-  // The thread inherits the mask. That also turns SIGPIPE on a closed socket into an error code.
-  sigset_t all;
-  sigset_t before;
-  sigfillset(&all);
-  pthread_sigmask(SIG_SETMASK, &all, &before);
-  state_->thread = std::thread([this] {
-    pthread_setname_np(pthread_self(), "atoll-net");
-    state_->context.run();
-  });
-  pthread_sigmask(SIG_SETMASK, &before, nullptr);
+  state_->thread = start_thread("atoll-net", [this] { state_->context.run(); });
 }
 
 void Loop::stop() {

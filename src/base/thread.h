@@ -6,7 +6,7 @@
 #include <thread>
 #include <utility>
 
-namespace libatoll::engines {
+namespace libatoll {
 
 /// Threads that start while this lives take none of the program's signals, and get an error code in
 /// place of SIGPIPE.
@@ -34,4 +34,4 @@ std::thread start_thread(const char* name, Body body) {
   });
 }
 
-}  // namespace libatoll::engines
+}  // namespace libatoll
