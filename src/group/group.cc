@@ -59,7 +59,9 @@ Session::Decision await_decision(Session& session, bool first) {
 }  // namespace
 
 Group::Group(std::shared_ptr<Session> session, std::shared_ptr<Team> team)
-    : session_(std::move(session)), team_(team ? std::move(team) : session_->everyone()) {}
+    : session_(std::move(session)), team_(std::move(team)) {
+  if (!team_) team_ = session_->everyone();
+}
 
 int Group::rank() const { return team_->rank; }
 int Group::size() const { return team_->size; }
@@ -85,11 +87,13 @@ std::optional<Group> Group::split(std::optional<std::int64_t> color, std::int64_
     std::int64_t joins;
     std::int64_t color;
     std::int64_t key;
+    std::int64_t rank;
     std::uint64_t peer;
     std::uint64_t number;  // Makes the subgroup's id a new one.
   };
   const Session::Turn turn(*session_);
-  Wish own{color ? 1 : 0, color.value_or(0), key, session_->self().id, session_->next_number()};
+  Wish own{color ? 1 : 0, color.value_or(0),   key,
+           rank(),        session_->self().id, session_->next_number()};
   std::vector<Wish> wishes;
   call({.kind = Call::Kind::allgather,
         .in = {{&own, DType::uint8, {1, sizeof(Wish)}}},
@@ -103,7 +107,7 @@ std::optional<Group> Group::split(std::optional<std::int64_t> color, std::int64_
   if (!color) return std::nullopt;
 
   std::erase_if(wishes, [&](const Wish& wish) { return wish.joins == 0 || wish.color != color; });
-  std::ranges::stable_sort(wishes, {}, &Wish::key);
+  std::ranges::sort(wishes, {}, [](const Wish& wish) { return std::pair{wish.key, wish.rank}; });
   std::vector<coordinator::PeerId> members(wishes.size());
   std::ranges::transform(wishes, members.begin(), &Wish::peer);
   const std::uint64_t id = hash(std::as_bytes(std::span{wishes})) | 1;

@@ -256,7 +256,7 @@ void Mailbox::fail_all(const std::exception_ptr& error) {
 
 void Mailbox::restart() {
   first_view_ = session_.view().epoch;
-  const auto error = std::make_exception_ptr(Error("the group healed before the call was done"));
+  auto error = std::make_exception_ptr(Error("the group healed before the call was done"));
   for (auto& [id, peer] : peers_) {
     fail(id, peer, [&](const Job&) { return error; });
     for (auto letter = peer.inbox.begin(); letter != peer.inbox.end();) {
@@ -274,7 +274,7 @@ void Mailbox::forget(PeerId id) {
   if (found == peers_.end()) return;
   Correspondent& peer = found->second;
   const std::string name = session_.name_of(id);
-  const auto error = std::make_exception_ptr(PeerLost(log::printable("lost " + name), {name}));
+  auto error = std::make_exception_ptr(PeerLost(log::printable("lost " + name), {name}));
   fail(id, peer, [&](const Job&) { return error; });
   unfinished_ -= static_cast<int>(peer.outbox.size());
   for (const Letter& letter : peer.inbox) unclaimed_ -= letter.bytes_held();

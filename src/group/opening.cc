@@ -94,8 +94,8 @@ bool Opening::receive(std::size_t from) {
                 from);
   if (peer.head.team != wire_.team()) {
     throw Mismatch(log::printable(fmt::format(
-        "{} and {} called collectives of different groups. Peers that share several groups must "
-        "call them in one order; call heal() on every peer to go on",
+        "{} and {} called collectives of different groups, or one of them is in a data-parallel "
+        "backward pass. Both must make these in one order; call heal() on every peer to go on",
         wire_.name(wire_.rank()), wire_.name(from))));
   }
   peer.description =

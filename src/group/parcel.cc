@@ -48,11 +48,11 @@ Parcel::Parcel(std::span<const TensorView> arrays, Compression codec, Pace& pace
     const std::size_t count = array.count();
     if (count == 0) continue;
     slices_.push_back({static_cast<std::byte*>(array.data), count, array.dtype,
-                       is_floating(array.dtype) ? codec : Compression::none});
+                       is_floating(array.dtype) ? codec : Compression::none, slices_.size()});
   }
-  if (!std::ranges::is_sorted(slices_, {}, format_of)) {
-    std::ranges::stable_sort(slices_, {}, format_of);
-  }
+  // Until they are laid out, their offsets hold the caller's order.
+  std::ranges::sort(slices_, {},
+                    [](auto& slice) { return std::pair{format_of(slice), slice.offset}; });
 
   // Neighbors in memory become one slice, so that more pieces need no gathering.
   std::size_t kept = 0;

@@ -122,6 +122,7 @@ void spawn(const std::function<void(Group&)>& program, int peers,
 
   Crew crew(peers);
   std::vector<std::jthread> threads;
+  threads.reserve(peers);
   for (const std::string& name : options.names) {
     threads.emplace_back([&] {
       be_peer(program,

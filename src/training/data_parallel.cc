@@ -334,7 +334,8 @@ class DataParallel::Stepper final : public training::Member {
       throw Mismatch(log::printable(fmt::format(
           "{} is not in step with the run: it has {}, where the run has {}. Every peer must make "
           "the "
-          "same backward passes and optimizer steps, and one that joins late needs scheduler=",
+          "same backward passes and optimizer steps, and one that joins late needs a per-step "
+          "scheduler=",
           session_.self().name, settings, lineup.settings)));
     }
     averaged_.usable = !record_.contributors.empty();

@@ -27,8 +27,8 @@ Terrain terrain_of(std::size_t peers, std::size_t hosts, engines::LinkFigures li
 // Each tree's edges, child first, once both their ends are found to agree and to reach one root.
 template <class Trees>
 std::vector<Edges> edges_of(std::size_t peers, Trees trees_of) {
-  std::vector<std::vector<Branch>> all;
-  for (std::size_t rank = 0; rank < peers; ++rank) all.push_back(trees_of(rank));
+  std::vector<std::vector<Branch>> all(peers);
+  for (std::size_t rank = 0; rank < peers; ++rank) all[rank] = trees_of(rank);
   std::vector<Edges> trees;
   for (std::size_t tree = 0; tree < all[0].size(); ++tree) {
     Edges up;

@@ -682,3 +682,32 @@ def test_gradients_that_the_loop_holds_are_neither_overwritten_nor_replaced(peer
             return flat(model)
 
     assert_replicas(peers(2, peer), alone([[0, 1]] * 3))
+
+
+@pytest.mark.parametrize("strategy", [DataParallel, atoll.torch.DiLoCo])
+def test_a_run_that_was_never_entered_says_so_at_the_first_step(peers, strategy):
+    def peer(group):
+        model = network()
+        optimizer = torch.optim.SGD(model.parameters())
+        strategy(model, optimizer)
+        with pytest.raises(atoll.Error, match="put the loop in a `with` block"):
+            train(model, optimizer, batch(0, 0))
+        return flat(model)
+
+    assert_replicas(peers(1, peer), flat(network()), atol=0)
+
+
+def test_metrics_in_atomic_outlive_a_peer_that_dies_between_steps(peers):
+    def peer(group):
+        model = network()
+        optimizer = torch.optim.SGD(model.parameters(), 0.05, 0.9)
+        counts = []
+        with DataParallel(model, optimizer) as run:
+            for step in run.steps(4):
+                train(model, optimizer, batch(step, run.slot))
+                if (step, run.slot) == (1, 0):
+                    die()
+                counts.append(group.atomic(lambda: group.allreduce(1)))
+        return counts
+
+    assert peers(3, peer) == [KILLED, [3, 2, 2, 2], [3, 2, 2, 2]]

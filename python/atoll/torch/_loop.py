@@ -9,6 +9,7 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from torch.utils.hooks import RemovableHandle
 
 from atoll._core import Role
+from atoll.errors import Error
 from atoll.run import Run
 from atoll.torch._scheduler import SchedulerClock
 from atoll.torch._state import ModelState
@@ -48,6 +49,23 @@ class TorchRun(Run):
         self._stepping: set[Optimizer] = set()
         self._stepped: set[Optimizer] = set()
         self._unread: list[tuple[str, torch.Tensor]] = []
+
+    def _insist_on_entry(self) -> None:
+        """A loop whose run was made and never entered would train on each peer alone."""
+        guards: list[RemovableHandle] = []
+        name = type(self).__name__
+
+        def refuse(*_: object) -> None:
+            while guards:
+                guards.pop().remove()
+            raise Error(f"{name} does nothing until it is entered; put the loop in a `with` block")
+
+        guards += [optimizer.register_step_pre_hook(refuse) for optimizer in self._optimizers]
+        self._guards = guards
+
+    def _note_entry(self) -> None:
+        while self._guards:
+            self._guards.pop().remove()
 
     def _watch_loop(self, starts: Sequence[int]) -> None:
         """Once this peer has joined. `starts` says where the schedulers stood at step 0."""

@@ -66,8 +66,10 @@ class DataParallel(TorchRun):
         self._fresh: set[Optimizer] = set()  # Those that have not stepped since the last mean.
         self._steps = dict.fromkeys(self._optimizers, 0)
         self._fetched: dict[str, Any] = {}
+        self._insist_on_entry()
 
     def __enter__(self) -> "DataParallel":
+        self._note_entry()
         if self._entered:
             super().__enter__()
         # Parameters that only share their memory each have a gradient.

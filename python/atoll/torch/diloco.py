@@ -54,8 +54,10 @@ class DiLoCo(TorchRun, DiLoCoRun):
             on_round=on_round,
             group=group,
         )
+        self._insist_on_entry()
 
     def __enter__(self) -> "DiLoCo":
+        self._note_entry()
         self._state = ModelState(self._model, self._optimizers)
         # Some optimizers make their state only when they are made themselves.
         self._eager = {one for one in self._optimizers if _makes_state_eagerly(one)}

@@ -52,11 +52,12 @@ std::string address_towards(const coordinator::Contact& peer) {
   // Both ends must choose one family. An address that both hosts have, such as that of a container
   // bridge, leads nowhere.
   std::vector<net::Address> addresses;
-  for (const std::string& text : peer.addresses)
-    addresses.push_back(net::Address::parse(text, "its address"));
-  std::ranges::stable_partition(addresses, [](const net::Address& address) {
-    return address.host.find(':') == std::string::npos;
-  });
+  for (const bool ipv6 : {false, true}) {
+    for (const std::string& text : peer.addresses) {
+      const net::Address address = net::Address::parse(text, "its address");
+      if ((address.host.find(':') != std::string::npos) == ipv6) addresses.push_back(address);
+    }
+  }
   for (const net::Address& address : addresses) {
     const std::string source = address.is_loopback() ? "" : source_for(address);
     if (!source.empty() && source != address.host) return source;
