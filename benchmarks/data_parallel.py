@@ -68,7 +68,7 @@ def compare(group: atoll.Group, name: str) -> dict[str, float]:
 
     with contextlib.ExitStack() as runs, torch.enable_grad():
         makers = (partial(contender, side) for side in models)
-        figures = harness.compare(group, *makers, turns=9, calls=calls)
+        figures = harness.compare(group, *makers, turns=11, calls=calls, warm_up=3)
         for ours, theirs in zip(*(models[s].parameters() for s in ("Atoll", "DDP")), strict=True):
             torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-4)
     seconds = {side: figure.seconds for side, figure in zip(models, figures, strict=True)}

@@ -48,7 +48,7 @@ std::optional<Begin> LockstepRound::attempt(Epoch epoch) {
   if (!meeting_ && !trainers.empty()) {
     plan_step(trainers, begin);
     const auto holds = [&](const Participant* one) {
-      return one->report.usable && one->report.lockstep.holds_result_of == trainers.size();
+      return one->report.lockstep.holds_result_of == trainers.size();
     };
     if (first && std::ranges::all_of(trainers, holds)) begin.participants.clear();
   } else if (!plan_handover(trainers, begin)) {
@@ -61,7 +61,6 @@ std::optional<Begin> LockstepRound::attempt(Epoch epoch) {
 void LockstepRound::plan_step(const std::vector<Participant*>& trainers, Begin& begin) {
   std::set<std::uint32_t> buffers;
   for (Participant* one : trainers) {
-    if (!one->report.usable) rejected_.try_emplace(one->name, kUnusableGradients);
     one->weight = rejected_.contains(one->name) ? 0 : one->report.weight;
     begin.participants.push_back(one->id);
     begin.weights.push_back(one->weight);

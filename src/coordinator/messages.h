@@ -74,9 +74,6 @@ struct Lockstep {
   std::string settings;
 };
 
-inline constexpr const char* kUnusableGradients =
-    "its gradients hold NaN or infinity, or are too large to add up";
-
 /// What a data-parallel commit says of its step, and of how the next is to go.
 struct Lineup {
   std::vector<std::uint32_t> unused;  ///< By every contributor.
@@ -92,7 +89,7 @@ struct Report {
   int run = -1;  ///< -1 asks to join a run, with `spec`.
   Spec spec;
   std::uint64_t fingerprint = 0;
-  bool usable = true;      ///< Its own model could found a run; or its gradients are usable.
+  bool usable = true;      ///< Its own model could found a run.
   bool on_device = false;  ///< It would exchange through NCCL.
   bool has_work = false;
   bool full = false;  ///< It took all the steps of a round.

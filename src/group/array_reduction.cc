@@ -64,13 +64,13 @@ const std::byte* ArrayReduction::contribution(std::size_t chunk, std::byte* room
 template <class Make>
 void ArrayReduction::produce(std::size_t chunk, Make make) {
   const Parcel::Piece& piece = this->piece(chunk);
-  if (std::byte* place = output_ != nullptr ? output_->place_of(piece) : nullptr) {
-    make(piece, place);
-    return output_->wrote(piece);
+  std::byte* const place = output_ != nullptr ? output_->place_of(piece) : nullptr;
+  std::byte* const to = place != nullptr ? place : room_of(kept_[chunk]);
+  make(piece, to);
+  if (options_.peak != nullptr) {
+    *options_.peak = std::max(*options_.peak, kernels::peak(piece.dtype, to, piece.count()));
   }
-  std::byte* const kept = room_of(kept_[chunk]);
-  make(piece, kept);
-  if (output_ != nullptr) output_->write(piece, kept);
+  if (output_ != nullptr) place != nullptr ? output_->wrote(piece) : output_->write(piece, to);
 }
 
 void ArrayReduction::combine(std::size_t chunk, std::span<const std::byte* const> contributions) {

@@ -30,7 +30,8 @@ class ArrayReduction final : public Reduction {
     Op op = Op::sum;
     std::size_t parts = 1;  ///< As for Parcel::cut.
     bool in_steps = false;
-    double divisor = 1;  ///< For this peer's contribution.
+    double divisor = 1;      ///< For this peer's contribution.
+    double* peak = nullptr;  ///< Is raised to the largest of the floating results that it makes.
   };
 
   ArrayReduction(Wire& wire, std::span<Parcel> inputs, const Options& options);

@@ -12,6 +12,9 @@ struct Terms {
   std::vector<double> weights;
   /// Is raised to this peer's largest value. The caller then answers for overflow.
   double* peak = nullptr;
+  /// Lets that be the largest of the results that it makes, which are fewer and in the cache. One
+  /// value that is not finite then still shows on some peer.
+  bool peak_of_results = false;
   bool cold = false;  ///< The result will have left the cache before it is read.
 
   std::vector<bool> contributes(std::size_t peers) const;

@@ -84,6 +84,10 @@ class Reducing final : public Operation {
                        algorithm_ == Algorithm::two_level);
   }
 
+  bool watches_results() const {
+    return terms_.peak_of_results && call_.options.compression == Compression::none;
+  }
+
   double peak() {
     double most = 0;
     for (Parcel& input : inputs_) most = std::max(most, input.peak());
@@ -92,7 +96,7 @@ class Reducing final : public Operation {
 
   void add_input(std::span<const TensorView> parts) {
     inputs_.push_back(arrays_.input(parts));
-    inputs_.back().watch(terms_.peak);
+    if (!watches_results()) inputs_.back().watch(terms_.peak);
     bytes_ += inputs_.back().bytes();
   }
 
@@ -132,7 +136,8 @@ class Reducing final : public Operation {
     const bool scattered = call_.kind == Kind::reduce_scatter;
     const bool dealt = !small_ && !scattered && algorithm_ != Algorithm::one_hop;
     reduction_.emplace(wire_, inputs_,
-                       ArrayReduction::Options{call_.op, dealt ? size : 1, in_steps(), divisor()});
+                       ArrayReduction::Options{call_.op, dealt ? size : 1, in_steps(), divisor(),
+                                               watches_results() ? terms_.peak : nullptr});
     const std::size_t chunks = reduction_->chunks();
     if (small_) return;
     if (in_steps()) {

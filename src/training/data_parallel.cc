@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <bit>
 #include <cmath>
 #include <limits>
 #include <map>
@@ -19,8 +18,8 @@
 #include "training/member.h"
 
 // While the line-up of the last commit stands, a step's exchange runs ahead of its round, as plain
-// collectives beside the backward pass. If every peer then enters with the result, the coordinator
-// commits at once. Otherwise the round makes the same exchange in its attempts.
+// collectives beside the backward pass. If every peer then enters with a finite result, the
+// coordinator commits at once. Otherwise the round makes the same exchange in its attempts.
 
 namespace libatoll {
 namespace {
@@ -28,13 +27,8 @@ namespace {
 using namespace coordinator;
 using training::Ballot;
 
-// Replicas are compared after rounds 1, 2, 4 and so on, and then this often.
-constexpr std::int64_t kRoundsBetweenChecks = 256;
-
-bool is_checked(std::int64_t age) {
-  return age % kRoundsBetweenChecks == 0 ||
-         (age < kRoundsBetweenChecks && std::has_single_bit(static_cast<std::uint64_t>(age)));
-}
+// Replicas are compared early, when a loop's mistakes show, and then seldom.
+bool is_checked(std::int64_t age) { return age == 1 || age == 4 || age == 32 || age % 256 == 0; }
 
 void raise_if(const std::exception_ptr& error) {
   if (error) std::rethrow_exception(error);
@@ -183,7 +177,7 @@ class DataParallel::Stepper final : public training::Member {
       run_ahead(
           [this, call = *std::move(call), written = std::move(written)](Wire& wire) {
             for (const auto& [stream, event] : written) event->wait();
-            return reduce(wire, call, lineup_.weights);
+            return reduce(wire, call, lineup_.weights, true);
           },
           !end && !buckets_->all_out());
     }
@@ -204,7 +198,8 @@ class DataParallel::Stepper final : public training::Member {
   }
 
   // A peer alone has its means already, and only looks at them.
-  std::exception_ptr reduce(Wire& wire, const Call& call, const std::vector<double>& weights) {
+  std::exception_ptr reduce(Wire& wire, const Call& call, const std::vector<double>& weights,
+                            bool ahead) {
     if (std::ranges::max(weights) <= 0) return nullptr;
     in_place_ = wire.size() == 1 && options_.compression == Compression::none;
     if (in_place_) {
@@ -213,8 +208,8 @@ class DataParallel::Stepper final : public training::Member {
     }
     std::exception_ptr error;
     until_complete(call.in[0].place, [&] {
-      error = collectives::perform(wire, call,
-                                   {weights, &peak_, outgrows_cache(buckets_->total_bytes())});
+      error = collectives::perform(
+          wire, call, {weights, &peak_, ahead, outgrows_cache(buckets_->total_bytes())});
     });
     return error;
   }
@@ -255,12 +250,11 @@ class DataParallel::Stepper final : public training::Member {
     return nullptr;
   }
 
-  // Whether what has been read of the gradients can go into a mean with no overflow on the way.
-  bool gradients_are_usable(const std::vector<double>& weights) const {
+  // Whether the values that were watched can go into a mean with no overflow on the way.
+  bool peak_is_safe(const std::vector<double>& weights) const {
     const bool exact = options_.compression == Compression::none && Terms{weights}.even();
     const double largest = !exact && has_float16_ ? 65504 : std::numeric_limits<float>::max();
-    return peak_ <= largest / static_cast<double>(2 * weights.size()) ||
-           (options_.loss_is_scaled && options_.loss_is_scaled());
+    return peak_ <= largest / static_cast<double>(2 * weights.size());
   }
 
   Ballot attempt(Wire& wire, const Begin& begin) {
@@ -274,13 +268,18 @@ class DataParallel::Stepper final : public training::Member {
       }
       return {};
     }
+    peak_ = 0;
     buffers_.forget_result();
     raise_if(average_buffers(wire, begin.changed_buffers, begin.weights));
     buckets_->rewind();
-    while (const auto call = buckets_->next(true)) raise_if(reduce(wire, *call, begin.weights));
+    while (const auto call = buckets_->next(true))
+      raise_if(reduce(wire, *call, begin.weights, false));
     raise_if(gather_sparse(wire, begin.weights));
-    if (begin.weights[wire.rank()] <= 0 || gradients_are_usable(begin.weights)) return {};
-    return {Outcome::rejected, kUnusableGradients};
+    if (begin.weights[wire.rank()] <= 0 || peak_is_safe(begin.weights) ||
+        (options_.loss_is_scaled && options_.loss_is_scaled())) {
+      return {};
+    }
+    return {Outcome::rejected, "its gradients hold NaN or infinity, or are too large to add up"};
   }
 
   Result round(const Report& report) {
@@ -296,15 +295,13 @@ class DataParallel::Stepper final : public training::Member {
 
   // A round that only admits newcomers is followed by another, in which they take this step too.
   Result commit_step(const std::string& settings) {
-    const bool whole =
-        !spoiled_ && std::ranges::none_of(ahead_, [](auto& job) { return bool{job->error}; });
+    const bool whole = !spoiled_ && peak_is_safe(lineup_.weights) &&
+                       std::ranges::none_of(ahead_, [](auto& job) { return bool{job->error}; });
     ahead_.clear();
-    if (spoiled_) peak_ = 0;
     Report step = report(false);
     step.has_work = true;
     step.steps = steps_ + 1 - record_.step;
     step.cursor -= looping_ ? 1 : 0;
-    step.usable = gradients_are_usable(lineup_.weights);
     step.on_device = session_.devices().wanted(buckets_->place());
     std::ranges::set_union(lineup_.buffers, changed_, std::back_inserter(step.changed_buffers));
     step.lockstep = {

@@ -37,8 +37,8 @@ GlooConnection::GlooConnection(::gloo::transport::Device& device, net::Duration 
 GlooConnection::~GlooConnection() {
   if (!called_ || connected_) return;
   static std::mutex mutex;
-  static auto& kept = *new std::vector<
-      std::shared_ptr<::gloo::transport::Context>>;  // NOLINT(bugprone-unhandled-exception-at-new)
+  // NOLINTNEXTLINE(bugprone-unhandled-exception-at-new)
+  static auto& kept = *new std::vector<std::shared_ptr<::gloo::transport::Context>>;
   const std::lock_guard lock(mutex);
   kept.push_back(std::move(context_));
 }
