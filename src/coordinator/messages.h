@@ -84,6 +84,15 @@ struct Lineup {
   std::vector<std::uint32_t> buffers;  ///< Those that have ever changed.
 };
 
+/// Names a committed state, together with its fingerprint.
+struct Standing {
+  std::string run;              ///< The run's id. Empty for fresh weights.
+  std::int64_t generation = 0;  ///< Rises each time that the run goes back to a checkpoint.
+  std::int64_t round = 0;
+  std::int64_t step = 0;
+  std::int64_t cursor = 0;
+};
+
 /// Where a peer stands in training as it enters a round.
 struct Report {
   int run = -1;  ///< -1 asks to join a run, with `spec`.

@@ -28,6 +28,9 @@ namespace libatoll {
 namespace engines {
 class LocalPort;
 }
+namespace net {
+class Files;
+}
 
 struct SessionOptions {
   std::optional<coordinator::Invite> invite;  ///< With none, the peer is alone.
@@ -42,6 +45,8 @@ struct SessionOptions {
   std::size_t threads = 0;
   /// Whether calls may run on a thread of their own. The simulator has none.
   bool background = true;
+  /// Where checkpoints go. Null is this machine's file system.
+  std::shared_ptr<net::Files> files;
   /// Let go when the session closes.
   std::shared_ptr<void> claim;
   /// Says whether this is a forked copy of the process that opened the session.

@@ -36,6 +36,12 @@ class SharedModel {
   /// Lets the caller reset its optimizer.
   void repair() const { tensors_.repair(); }
 
+  // For checkpoints.
+  Tensors& tensors() { return tensors_; }
+  kernels::Replica& replica() { return *replica_; }
+  Buffers& buffers() { return buffers_; }
+  Frozen& frozen() { return frozen_; }
+
   void swap_in();
   void swap_out();
 
