@@ -1,6 +1,6 @@
 add_executable(atoll_program
   agent.cc agent_protocol.cc bench.cc coordinate.cc gpus.cc host_list.cc
-  hosted_coordinator.cc launch.cc local_peers.cc main.cc measure.cc process.cc relay.cc
+  hosted_coordinator.cc joining.cc launch.cc local_peers.cc main.cc measure.cc process.cc relay.cc
   remote_host.cc serve.cc ssh.cc supervisor.cc)
 set_target_properties(atoll_program PROPERTIES
   OUTPUT_NAME atoll RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}

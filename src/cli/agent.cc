@@ -86,13 +86,18 @@ void obey(const std::stop_token& done, Supervisor& supervisor, int silence) {
 
 int agent() try {
   const Orders orders = take_orders();
-  check_coordinator(coordinator::Invite::decode(orders.peers.invite, "the orders"));
-  Supervisor supervisor;
-  const LocalPeers peers(supervisor, orders.peers,
-                         [](int slot) { report(kEnded, std::to_string(slot)); });
+  if (orders.check_coordinator)
+    check_coordinator(coordinator::Invite::decode(orders.peers.invite, "the orders"));
+  Supervisor supervisor(orders.stop_timeout);
+  const LocalPeers peers(
+      supervisor, orders.peers,
+      [](int number, bool succeeded) {
+        report(succeeded ? kSucceeded : kDied, std::to_string(number));
+      },
+      [](int number) { report(kRestarted, std::to_string(number)); });
   const std::jthread listener(obey, std::ref(supervisor), orders.silence);
   report(kStarted);
-  return supervisor.run() != 0 || peers.failed() ? 1 : 0;
+  return supervisor.run() != 0 ? 1 : 0;
 } catch (const std::exception& error) {
   report(kFailed, log::printable(error.what()));
   return 1;

@@ -9,8 +9,10 @@ namespace libatoll::cli {
 std::string Orders::encode() const {
   std::string bytes;
   const auto put = [&](const auto&... fields) { ((bytes += fmt::to_string(fields) + '\0'), ...); };
-  put(ATOLL_VERSION, peers.invite, peers.first_slot, peers.count, peers.host, peers.prefix_output,
-      folder, silence);
+  put(ATOLL_VERSION, peers.invite, peers.family, peers.first, peers.count, peers.host,
+      peers.prefix_output, folder, silence, stop_timeout, check_coordinator);
+  put(peers.restarts.size());
+  for (const auto& [number, left] : peers.restarts) put(number, left);
   put(peers.command.size());
   for (const std::string& word : peers.command) put(word);
   put(environment.size());
@@ -29,12 +31,19 @@ Orders Orders::decode(const std::function<char()>& next_byte) {
   if (text() != ATOLL_VERSION)
     throw Error("it has Atoll " ATOLL_VERSION "; install the same version on all hosts");
   Orders orders{.peers = {.invite = text(),
-                          .first_slot = number(),
+                          .family = text(),
+                          .first = number(),
                           .count = number(),
                           .host = text(),
                           .prefix_output = text() == "true"},
                 .folder = text(),
-                .silence = number()};
+                .silence = number(),
+                .stop_timeout = std::stod(text()),
+                .check_coordinator = text() == "true"};
+  for (int left = number(); left > 0; --left) {
+    const int peer = number();
+    orders.peers.restarts[peer] = number();
+  }
   for (int left = number(); left > 0; --left) orders.peers.command.push_back(text());
   for (int left = number(); left > 0; --left) {
     const std::string name = text();

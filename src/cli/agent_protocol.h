@@ -18,6 +18,8 @@ struct Orders {
   std::string folder;
   std::map<std::string, std::string> environment;
   int silence = 0;  ///< Seconds with no heartbeat after which the agent kills its peers.
+  double stop_timeout = 0;
+  bool check_coordinator = true;  ///< Whether one that cannot be reached at first is an error.
 
   /// Fields that end in a zero byte, so that any other byte stays as it is.
   std::string encode() const;
@@ -30,7 +32,9 @@ inline constexpr char kHeartbeat = 0;
 inline constexpr std::string_view kStarted = "atoll agent: started";
 /// Before the reason.
 inline constexpr std::string_view kFailed = "atoll agent: failed: ";
-/// Before the peer's slot.
-inline constexpr std::string_view kEnded = "atoll agent: ended ";
+/// These come before a peer's number. After the first two, it will not run again.
+inline constexpr std::string_view kSucceeded = "atoll agent: succeeded ";
+inline constexpr std::string_view kDied = "atoll agent: died ";
+inline constexpr std::string_view kRestarted = "atoll agent: restarted ";
 
 }  // namespace libatoll::cli

@@ -8,6 +8,7 @@
 #include "base/log.h"
 #include "cli/host_list.h"
 #include "cli/hosted_coordinator.h"
+#include "cli/joining.h"
 #include "cli/local_peers.h"
 #include "cli/options.h"
 #include "cli/remote_host.h"
@@ -33,7 +34,8 @@ void export_variables(const LaunchOptions& options) {
       throw std::invalid_argument(fmt::format("--env names {}, which is not set", name));
   }
   if (!options.engine.empty()) ::setenv("ATOLL_ENGINE", options.engine.c_str(), 1);
-  if (!options.hosts.empty()) return;
+  ::unsetenv("ATOLL_ONE_JOB");
+  if (!options.hosts.empty() || !options.invite.empty()) return;
   ::setenv("ATOLL_ONE_JOB", "1", 1);
   // Clusters often export another interface. Unless NCCL was named, it must open no port on one.
   if (variable("ATOLL_ENGINE").empty()) ::setenv("NCCL_SOCKET_IFNAME", "lo", 1);
@@ -80,28 +82,47 @@ int launch(LaunchOptions options) {
         as_mpirun(options, hosts));
   }
 
-  Supervisor supervisor;
-  HostedCoordinator coordinator(options_for_launch(settings));
-  const auto on_end = [&](int slot) { coordinator.on_process_ended(launchers::peer_name(slot)); };
-  PeersPlan plan{options.command,      coordinator.invite().encode(), 0, settings.peers, "",
-                 options.prefix_output};
+  PeersPlan plan{.command = options.command, .prefix_output = options.prefix_output};
+  const bool joining = !options.invite.empty();
+  if (joining) {
+    plan.family = family_name(options.name);
+    plan.invite = read_invite(options.invite);
+    if (std::filesystem::is_regular_file(options.invite) && !options.invite.starts_with("/dev/"))
+      plan.invite_file = std::filesystem::absolute(options.invite);
+  }
+
+  Supervisor supervisor(options.stop_timeout);
+  std::optional<HostedCoordinator> coordinator;
+  if (!joining) plan.invite = coordinator.emplace(options_for_launch(settings)).invite().encode();
+  bool failed = false;
+  // No process of that name will follow, so the coordinator cannot take this for news of one.
+  const auto on_end = [&](int number, bool succeeded) {
+    failed |= !succeeded;
+    if (coordinator) coordinator->on_process_ended(plan.name_of(number));
+  };
   std::optional<LocalPeers> local;
   std::list<RemoteHost> remote;
-  if (hosts.empty()) local.emplace(supervisor, plan, on_end);
+  if (hosts.empty()) {
+    plan.take_next(settings.peers, options.restarts);
+    local.emplace(supervisor, plan, on_end);
+  }
   for (const Host& host : hosts) {
     plan.host = host.name;
-    plan.count = host.peers;
-    const Orders orders{plan, working_folder(), portable_environment(options.variables),
-                        static_cast<int>(std::ceil(settings.silence)) + kSecondsOfGrace};
+    plan.take_next(host.peers, options.restarts);
+    const Orders orders{plan,
+                        working_folder(),
+                        portable_environment(options.variables),
+                        static_cast<int>(std::ceil(settings.silence)) + kSecondsOfGrace,
+                        options.stop_timeout,
+                        !joining};
     remote.emplace_back(supervisor, agent_command(host.name, options, orders.silence), orders,
                         on_end);
-    plan.first_slot += host.peers;
   }
 
   const int stopped_by = supervisor.run();
-  if (coordinator.failed()) return 1;
+  if (coordinator && coordinator->failed()) return 1;
   if (stopped_by != 0) return 128 + stopped_by;
-  return (local && local->failed()) || std::ranges::any_of(remote, &RemoteHost::failed) ? 1 : 0;
+  return failed || std::ranges::any_of(remote, &RemoteHost::failed) ? 1 : 0;
 }
 
 }  // namespace libatoll::cli

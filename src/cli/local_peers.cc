@@ -9,6 +9,7 @@
 #include "base/thread_pool.h"
 #include "cli/gpus.h"
 #include "launchers/bootstrap.h"
+#include "net/env.h"
 
 namespace libatoll::cli {
 namespace {
@@ -35,37 +36,77 @@ std::vector<std::string> resolve(std::vector<std::string> command) {
 
 }  // namespace
 
-LocalPeers::LocalPeers(Supervisor& supervisor, const PeersPlan& plan,
-                       std::function<void(int slot)> on_end)
-    : invite_(hold_in_memory(plan.invite)), on_end_(std::move(on_end)) {
-  const std::vector<std::string> command = resolve(plan.command);
-  std::map<std::string, std::string> environment{
-      {"ATOLL_INVITE", fmt::format("/proc/{}/fd/{}", ::getpid(), invite_.get())}};
-  const auto suggest = [&](const char* name, const std::string& value) {
-    if (std::getenv(name) == nullptr) environment[name] = value;
-  };
-  suggest("OMP_NUM_THREADS", std::to_string(std::max<std::size_t>(usable_cores() / plan.count, 1)));
-  suggest("PYTHONUNBUFFERED", "1");
-  const std::vector<std::string> gpus = visible_gpus();
-  const std::string where = plan.host.empty() ? "" : " on " + plan.host;
+void PeersPlan::take_next(int peers, int restarts_each) {
+  first += std::exchange(count, peers);
+  restarts.clear();
+  for (int number = first; number < first + count; ++number) restarts[number] = restarts_each;
+}
 
-  for (int i = 0; i < plan.count; ++i) {
-    const int slot = plan.first_slot + i;
-    const std::string name = launchers::peer_name(slot);
-    environment["ATOLL_NAME"] = name;
-    if (!gpus.empty()) environment["CUDA_VISIBLE_DEVICES"] = gpus[i % gpus.size()];
-    Child child = Child::start(command, environment);
-    const auto ended = [=, this, &supervisor](const Supervisor::Ending& ending) {
-      on_end_(slot);
-      if (ending.status == 0) return;
-      failed_ = true;
-      if (!supervisor.stopping()) say(fmt::format("{} {}{}", name, ending.text, where));
-    };
-    const std::string prefix = '[' + name + "] ";
-    supervisor.add(child.pid, {{std::move(child.out), stdout, plan.prefix_output ? prefix : ""},
-                               {std::move(child.err), stderr, prefix},
-                               ended});
-    say(fmt::format("started {} (pid {}){}", name, child.pid, where));
+std::string PeersPlan::name_of(int number) const {
+  return family.empty() ? launchers::peer_name(number) : fmt::format("{}-{}", family, number);
+}
+
+LocalPeers::LocalPeers(Supervisor& supervisor, PeersPlan plan, OnPeerEnd on_end,
+                       std::function<void(int number)> on_restart)
+    : supervisor_(supervisor),
+      plan_(std::move(plan)),
+      on_end_(std::move(on_end)),
+      on_restart_(std::move(on_restart)),
+      gpus_(visible_gpus()),
+      where_(plan_.host.empty() ? "" : " on " + plan_.host) {
+  plan_.command = resolve(plan_.command);
+  if (plan_.invite_file.empty()) {
+    invite_ = hold_in_memory(plan_.invite);
+    plan_.invite_file = fmt::format("/proc/{}/fd/{}", ::getpid(), invite_.get());
+  }
+  environment_["ATOLL_INVITE"] = plan_.invite_file;
+  const auto suggest = [&](const char* name, const std::string& value) {
+    if (std::getenv(name) == nullptr) environment_[name] = value;
+  };
+  suggest("OMP_NUM_THREADS",
+          std::to_string(std::max<std::size_t>(usable_cores() / plan_.count, 1)));
+  suggest("PYTHONUNBUFFERED", "1");
+  for (const auto& [number, left] : plan_.restarts) start(number);
+}
+
+void LocalPeers::start(int number) {
+  const std::string name = plan_.name_of(number);
+  environment_["ATOLL_NAME"] = name;
+  if (!gpus_.empty())
+    environment_["CUDA_VISIBLE_DEVICES"] = gpus_[(number - plan_.first) % gpus_.size()];
+  backoffs_.try_emplace(number);
+  Child child = Child::start(plan_.command, environment_);
+  const auto ended = [this, number](const Supervisor::Ending& ending) {
+    ending.status == 0 ? on_end_(number, true) : on_death(number, ending.text);
+  };
+  const std::string prefix = '[' + name + "] ";
+  supervisor_.add(child.pid, {{std::move(child.out), stdout, plan_.prefix_output ? prefix : ""},
+                              {std::move(child.err), stderr, prefix},
+                              ended});
+  say(fmt::format("started {} (pid {}){}", name, child.pid, where_));
+}
+
+void LocalPeers::on_death(int number, const std::string& how) {
+  if (supervisor_.stopping()) return on_end_(number, false);
+  const std::string news = fmt::format("{} {}{}", plan_.name_of(number), how, where_);
+  int& left = plan_.restarts.at(number);
+  if (left == 0) {
+    on_end_(number, false);
+    return say(news);
+  }
+  const auto pause = backoffs_.at(number).next();
+  say(fmt::format("{}; restarting it in {:g} s ({} left after that)", news, net::seconds(pause),
+                  --left));
+  supervisor_.after(pause, [this, number] { restart(number); });
+}
+
+void LocalPeers::restart(int number) {
+  if (supervisor_.stopping()) return on_end_(number, false);
+  if (on_restart_) on_restart_(number);
+  try {
+    start(number);
+  } catch (const Error& error) {  // The others go on.
+    on_death(number, fmt::format("did not start ({})", error.what()));
   }
 }
 

@@ -12,14 +12,19 @@
 namespace libatoll::cli {
 namespace {
 
-void add_silence(CLI::App& command, double& silence) {
-  command.add_option("--silence", silence, "Seconds after which a silent peer counts as lost")
+void add_seconds(CLI::App& command, const std::string& name, double& value,
+                 const std::string& help) {
+  command.add_option(name, value, help)
       ->capture_default_str()
       ->type_name("S")
       ->check([](const std::string& text) {
         const double seconds = std::strtod(text.c_str(), nullptr);
         return seconds >= 0.1 && seconds <= 86'400 ? "" : "must be from 0.1 to 86400 seconds";
       });
+}
+
+void add_silence(CLI::App& command, double& silence) {
+  add_seconds(command, "--silence", silence, "Seconds after which a silent peer counts as lost");
 }
 
 CLI::Option* add_count(CLI::App& command, const std::string& name, int& count,
@@ -59,6 +64,24 @@ void add_launch_options(CLI::App& command, LaunchOptions& options) {
   command.add_option("--engine", options.engine, "How peers exchange data")
       ->check(CLI::IsMember({"stream", "mpi", "gloo", "nccl"}));
   add_silence(command, options.coordinator.silence);
+}
+
+void add_lifetime_options(CLI::App& command, LaunchOptions& options) {
+  command.add_option("--restart", options.restarts, "Restart each peer that dies, up to K times")
+      ->type_name("K")
+      ->check(CLI::Range(0, 1'000'000'000).description(""));
+  add_seconds(command, "--stop-timeout", options.stop_timeout,
+              "Seconds that peers have to leave after SIGTERM");
+  const auto not_empty = [](const std::string& text) { return text.empty() ? "is empty" : ""; };
+  CLI::Option* invite =
+      command.add_option("--invite", options.invite, "Join this run, and start no coordinator")
+          ->type_name("FILE")
+          ->check(not_empty);
+  for (const char* name : {"--out", "--listen", "--advertise", "--silence"}) invite->excludes(name);
+  command.add_option("--name", options.name, "Name the peers NAME-0 and up. Default: a new name")
+      ->type_name("NAME")
+      ->check(not_empty)
+      ->needs(invite);
 }
 
 // Takes K, M, B and T after a number, as model sizes are written.
@@ -116,6 +139,7 @@ int run(int argc, char** argv) {
   add_launch_options(launcher, launching);
   launcher.add_option("--out", launching.coordinator.out, "Keep the coordinator's files here")
       ->type_name("DIR");
+  add_lifetime_options(launcher, launching);
   launcher.add_option("command", launching.command, "A program or a .py file, and its arguments")
       ->required();
   launcher.positionals_at_end();

@@ -16,6 +16,10 @@ struct CoordinatorOptions {
 
 struct LaunchOptions {
   CoordinatorOptions coordinator{.peers = 0};  ///< With 0 peers, `hosts` must count them.
+  std::string invite;  ///< The file of a run to join, in place of starting a coordinator.
+  std::string name;    ///< With `invite`: how the peers' names start.
+  int restarts = 0;
+  double stop_timeout = 120;
   std::string engine;
   std::string hosts;  ///< Empty for this machine.
   std::string ssh_config;

@@ -5,7 +5,8 @@
 
 #include <condition_variable>
 
-#include "launchers/bootstrap.h"
+#include "atoll/error.h"
+#include "net/env.h"
 
 namespace libatoll::cli {
 namespace {
@@ -27,24 +28,13 @@ std::string explain(const Supervisor::Ending& ending) {
 
 }  // namespace
 
-RemoteHost::RemoteHost(Supervisor& supervisor, const std::vector<std::string>& command,
-                       const Orders& orders, std::function<void(int slot)> on_end)
-    : supervisor_(supervisor), name_(orders.peers.host), on_end_(std::move(on_end)) {
-  for (int i = 0; i < orders.peers.count; ++i) running_.insert(orders.peers.first_slot + i);
-  Child child = Child::start(command, {{"SSH_ASKPASS_REQUIRE", "never"}}, Child::Input::socket);
-  pid_ = child.pid;
-  input_ = std::move(child.in);
-  supervisor.add(pid_, {.out = {std::move(child.out), stdout, ""},
-                        .err = {std::move(child.err), stderr, "",
-                                [this](std::string_view line) { return take_event(line); }},
-                        .on_end = [this](const auto& ending) { on_agent_ended(ending); },
-                        .forward =
-                            [this](int number) {
-                              if (started_) send(std::string(1, static_cast<char>(number)));
-                              return started_;
-                            },
-                        .kill_at = Supervisor::Clock::now() + kTimeToStart});
-  send(orders.encode());
+RemoteHost::RemoteHost(Supervisor& supervisor, std::vector<std::string> command, Orders orders,
+                       OnPeerEnd on_end)
+    : supervisor_(supervisor),
+      command_(std::move(command)),
+      orders_(std::move(orders)),
+      on_end_(std::move(on_end)) {
+  connect();
   heart_ = std::jthread([this](const std::stop_token& done) {
     std::mutex unshared;
     std::unique_lock lock(unshared);
@@ -52,6 +42,39 @@ RemoteHost::RemoteHost(Supervisor& supervisor, const std::vector<std::string>& c
     while (!alarm.wait_for(lock, done, kHeartbeatPeriod, [&] { return done.stop_requested(); }))
       send({&kHeartbeat, 1});
   });
+}
+
+void RemoteHost::connect() {
+  started_ = false;
+  reason_.clear();
+  Child child = Child::start(command_, {{"SSH_ASKPASS_REQUIRE", "never"}}, Child::Input::socket);
+  pid_ = child.pid;
+  supervisor_.add(pid_, {.out = {std::move(child.out), stdout, ""},
+                         .err = {std::move(child.err), stderr, "",
+                                 [this](std::string_view line) { return take_event(line); }},
+                         .on_end = [this](const auto& ending) { on_agent_ended(ending); },
+                         .forward =
+                             [this](int number) {
+                               if (started_) send(std::string(1, static_cast<char>(number)));
+                               return started_;
+                             },
+                         .kill_at = Supervisor::Clock::now() + kTimeToStart});
+  {
+    const std::lock_guard lock(mutex_);
+    input_ = std::move(child.in);
+    unsent_ = orders_.encode();
+  }
+  send({});
+}
+
+void RemoteHost::reconnect() {
+  if (supervisor_.stopping()) return;
+  try {
+    connect();
+  } catch (const Error& error) {
+    say(error.what());
+    on_lost();
+  }
 }
 
 void RemoteHost::send(std::string_view bytes) {
@@ -64,13 +87,21 @@ void RemoteHost::send(std::string_view bytes) {
 
 bool RemoteHost::take_event(std::string_view line) {
   if (line.starts_with(kStarted)) {
-    started_ = true;
+    started_ = ever_started_ = true;
     supervisor_.cancel_kill(pid_);
     return true;
   }
-  if (line.starts_with(kEnded)) {
-    const int slot = std::atoi(std::string(line.substr(kEnded.size())).c_str());
-    if (running_.erase(slot) > 0) on_end_(slot);
+  std::map<int, int>& running = orders_.peers.restarts;
+  for (const std::string_view event : {kSucceeded, kDied, kRestarted}) {
+    if (!line.starts_with(event)) continue;
+    const int number = std::atoi(std::string(line.substr(event.size())).c_str());
+    if (!running.contains(number)) return true;
+    if (event == kRestarted) {
+      --running.at(number);
+    } else {
+      running.erase(number);
+      on_end_(number, event == kSucceeded);
+    }
     return true;
   }
   // A login script may have left a line unfinished before this one.
@@ -82,17 +113,33 @@ bool RemoteHost::take_event(std::string_view line) {
 }
 
 void RemoteHost::on_agent_ended(const Supervisor::Ending& ending) {
-  failed_ = ending.status != 0 || !running_.empty();
+  const bool unfinished = !orders_.peers.restarts.empty();
+  failed_ = ending.status != 0 || unfinished;
   if (supervisor_.stopping()) return;
   if (!started_) {
-    say(fmt::format("cannot start peers on {}: {}", name_,
+    say(fmt::format("cannot start peers on {}: {}", orders_.peers.host,
                     reason_.empty() ? explain(ending) : reason_));
-    return supervisor_.stop(SIGTERM);
+    if (!ever_started_) return supervisor_.stop(SIGTERM);
   }
-  for (const int slot : running_) {
-    on_end_(slot);
-    say(fmt::format("lost {} with the connection to {}", launchers::peer_name(slot), name_));
+  if (unfinished) on_lost();
+}
+
+// It counts as a death of each peer there, and so does each attempt to reach the host that fails.
+void RemoteHost::on_lost() {
+  PeersPlan& plan = orders_.peers;
+  for (const auto& [number, left] : std::exchange(plan.restarts, {})) {
+    if (started_)
+      say(fmt::format("lost {} with the connection to {}", plan.name_of(number), plan.host));
+    if (left > 0) {
+      plan.restarts[number] = left - 1;
+    } else {
+      on_end_(number, false);
+    }
   }
+  if (plan.restarts.empty()) return;
+  const auto pause = backoff_.next();
+  say(fmt::format("restarting the peers on {} in {:g} s", plan.host, net::seconds(pause)));
+  supervisor_.after(pause, [this] { reconnect(); });
 }
 
 }  // namespace libatoll::cli

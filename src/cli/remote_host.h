@@ -1,7 +1,6 @@
 #pragma once
 
 #include <mutex>
-#include <set>
 #include <thread>
 
 #include "cli/agent_protocol.h"
@@ -10,26 +9,33 @@
 namespace libatoll::cli {
 
 /// Runs peers on one host, through an agent there. If they cannot start, it says why and stops the
-/// supervisor. However this process or the connection ends, the agent kills them.
+/// supervisor. However this process or the connection ends, the agent kills them. The agent
+/// restarts a peer that dies, and this starts another agent if the connection is lost.
 class RemoteHost {
  public:
-  /// `command` runs the agent. `on_end` runs for each peer that ends, or is lost with the host.
-  RemoteHost(Supervisor& supervisor, const std::vector<std::string>& command, const Orders& orders,
-             std::function<void(int slot)> on_end);
+  /// `command` runs the agent.
+  RemoteHost(Supervisor& supervisor, std::vector<std::string> command, Orders orders,
+             OnPeerEnd on_end);
 
+  /// Whether the last agent failed, or did not see its peers to their end.
   bool failed() const { return failed_; }
 
  private:
+  void connect();
+  void reconnect();
   bool take_event(std::string_view line);
   void on_agent_ended(const Supervisor::Ending& ending);
+  void on_lost();
   void send(std::string_view bytes);
 
   Supervisor& supervisor_;
-  std::string name_;
-  std::function<void(int slot)> on_end_;
+  std::vector<std::string> command_;
+  Orders orders_;  // For the next agent.
+  OnPeerEnd on_end_;
+  Backoff backoff_;
   pid_t pid_ = 0;
-  std::set<int> running_;
   bool started_ = false;
+  bool ever_started_ = false;
   bool failed_ = false;
   std::string reason_;
 

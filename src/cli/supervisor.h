@@ -6,6 +6,7 @@
 #include <functional>
 #include <map>
 #include <mutex>
+#include <set>
 
 #include "cli/process.h"
 #include "cli/relay.h"
@@ -35,14 +36,18 @@ class Supervisor {
     Clock::time_point kill_at = Clock::time_point::max();
   };
 
+  /// After SIGTERM, the children have `stop_timeout` seconds to end.
+  explicit Supervisor(double stop_timeout);
   ~Supervisor();
 
   void add(pid_t pid, Task task);
+  /// run() waits for this too. Once the children are told to end, it runs at once.
+  void after(Clock::duration delay, std::function<void()> action);
   void cancel_kill(pid_t pid) { tasks_.at(pid).kill_at = Clock::time_point::max(); }
   /// Gives the signal that stopped this process, or 0.
   int run();
 
-  /// Asks all to end, and kills those that do not.
+  /// Asks all to end, and soon kills those that do not.
   void stop(int number);
   /// These two are safe on any thread.
   void signal_all(int number);
@@ -52,11 +57,17 @@ class Supervisor {
  private:
   void on_signal(int number);
   void reap();
+  bool is_over(pid_t pid, const Task& task, const siginfo_t& ended);
   void kill_overdue();
+  void run_due_actions();
+  int milliseconds_to_wait() const;
 
   Signals signals_{SIGCHLD, SIGINT, SIGTERM, SIGHUP, SIGPIPE, SIGTSTP};
   std::mutex mutex_;  // Other threads read `tasks_` with it, and this one changes it with it.
   std::map<pid_t, Task> tasks_;
+  std::multimap<Clock::time_point, std::function<void()>> actions_;
+  std::set<pid_t> wrappers_;  // Those that SIGTERM has ended, and whose children may still run.
+  Clock::duration stop_timeout_;
   std::atomic<bool> stopping_ = false;
   int stopped_by_ = 0;
   Clock::time_point kill_at_ = Clock::time_point::max();

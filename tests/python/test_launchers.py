@@ -561,6 +561,47 @@ def test_a_remote_peer_that_fails_is_reported_and_not_waited_for(jobs, launch):
     assert jobs.reports() == [[2], [2]]
 
 
+def test_a_remote_peer_is_restarted_when_it_dies_and_when_its_connection_does(jobs, launch):
+    path = jobs.script("""
+        name = os.environ["ATOLL_NAME"]
+        with open(name, "a") as file: file.write("x")
+        attempt = os.path.getsize(name)
+        if name == "peer-1" and attempt == 1: sys.exit(3)
+        if name == "peer-1" and attempt == 2: os.kill(os.getppid(), 9); time.sleep(1000)
+        group = atoll.connect()
+        report(group.slot, attempt, group.allreduce(1))
+    """)
+    output = jobs.run(*launch, "--hosts", "a:1,b:1", "--restart", 2, path)
+    assert "peer-1 exited with status 3 on b; restarting it" in output
+    assert "lost peer-1 with the connection to b" in output
+    assert jobs.reports() == [[0, 1, 2], [1, 3, 2]]
+
+    # Both kinds of death count against one limit.
+    (jobs.folder / "peer-1").unlink()
+    jobs.run(*launch, "--hosts", "a:1,b:1", "--restart", 1, path, status=1)
+    assert [0, 2, 1] in jobs.reports()
+
+
+def test_hosts_join_a_run_by_invite_and_leave_on_sigterm(jobs, launch, network, serve):
+    with network[2].inside():
+        coordinator = serve("--peers", 2, "--listen", f"{network[2].address}:0")
+    path = jobs.script("""
+        import signal
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        group = atoll.connect()
+        report(group.name, "joined")
+        signal.sigwait([signal.SIGTERM])
+        report(group.name, f"left with {group.allreduce(1)}")
+    """)
+    options = ["--hosts", "a:1,b:1", "--invite", coordinator.invite, "--name", "lab"]
+    launcher = jobs.start(*launch, *options, path)
+    jobs.reports(2)
+    assert not any(b"atoll1-" in words for words in jobs.processes().values())
+    launcher.terminate()
+    jobs.finish(launcher, 143)
+    assert jobs.reports() == [[f"lab-{k}", w] for k in (0, 1) for w in ("joined", "left with 2")]
+
+
 WAIT_WITH_A_CHILD = """
 import signal, subprocess
 signal.signal(signal.SIGINT, lambda *_: (report("interrupted"), os._exit(0)))

@@ -89,7 +89,7 @@ def test_launch_leaves_no_process_behind(script, tmp_path, stop, stubborn):
         "print(os.getpid(), child)\n"
         "group.barrier() if group.rank else time.sleep(1000)\n"
     )
-    command = [ATOLL, "launch", "-n", "2", "--out", tmp_path / "run", path]
+    command = [ATOLL, "launch", "-n", "2", "--stop-timeout", "1", "--out", tmp_path / "run", path]
     with subprocess.Popen(
         command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
     ) as launcher:
@@ -98,6 +98,111 @@ def test_launch_leaves_no_process_behind(script, tmp_path, stop, stubborn):
         launcher.send_signal(stop)
         assert launcher.wait(PATIENCE) == (-9 if stop == signal.SIGKILL else 128 + stop)
     wait_for(lambda: not any(map(running, pids)), "the peers to end")
+
+
+ATTEMPT = """
+name = os.environ["ATOLL_NAME"]
+with open(name, "a") as file:
+    file.write("x")
+attempt = os.path.getsize(name)
+"""
+
+
+@pytest.mark.parametrize(("restarts", "status", "size"), [(2, 0, 3), (1, 1, 2)])
+def test_the_first_view_waits_for_a_peer_while_it_has_restarts(
+    script, tmp_path, restarts, status, size
+):
+    path = script(
+        ATTEMPT + "if name == 'peer-1' and attempt == 1: os.kill(os.getpid(), 9)\n"
+        "if name == 'peer-1' and attempt == 2: sys.exit(3)\n"
+        "group = atoll.connect()\n"
+        "print(group.slot, group.allreduce(1))\n"
+    )
+    done = run("launch", "-n", 3, "--restart", restarts, path, cwd=tmp_path)
+    slots = [0, 1, 2] if size == 3 else [0, 2]
+    assert sorted(done.stdout.splitlines()) == [f"[peer-{k}] {k} {size}" for k in slots]
+    assert done.returncode == status
+    assert "peer-1 was killed by SIGKILL; restarting it in 0.5 s" in done.stderr
+    assert [(tmp_path / f"peer-{k}").stat().st_size for k in range(3)] == [1, 1 + restarts, 1]
+
+
+def test_a_restarted_peer_rejoins_the_run_in_its_slot(script, tmp_path):
+    path = script(
+        ATTEMPT + "with atoll.DiLoCo(0.0, sync_every=2) as run:\n"
+        "    x = run.params\n"
+        "    for step in run.steps(10**6):\n"
+        "        x = run.step(x + 0.01)\n"
+        "        time.sleep(0.01)\n"
+        "        if name == 'peer-0' and attempt == 1 and step > 3: os.kill(os.getpid(), 9)\n"
+        "        if attempt == 2 and run.last_round and name in run.last_round.contributors:\n"
+        "            open('back', 'w').close()\n"
+        "        if os.path.exists('back'): break\n"
+        "print(run.slot, attempt)\n"
+    )
+    done = run("launch", "-n", 2, "--restart", 1, path, cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert sorted(done.stdout.splitlines()) == ["[peer-0] 0 2", "[peer-1] 1 1"]
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_nothing_is_restarted_once_the_launch_is_told_to_stop(stop):
+    peer = 'test "$ATOLL_NAME" = peer-0 && exit 1; exec sleep 1000'
+    command = [ATOLL, "launch", "-n", "2", "--restart", "9", "sh", "-c", peer]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as launcher:
+        assert any("restarting it in 2 s" in line for line in launcher.stderr)
+        launcher.send_signal(stop)
+        assert launcher.stderr.read() == ""
+        assert launcher.wait(PATIENCE) == 128 + stop
+
+
+@pytest.mark.parametrize("wrapper", [[], ["sh", "-c", '"$@"; true', "sh", sys.executable]])
+def test_sigterm_leaves_a_peer_its_workers_and_time_to_save(script, wrapper):
+    # Ctrl-C would leave it 5 seconds.
+    seconds = 0.5 if wrapper else 5.5
+    path = script(
+        "import signal, subprocess\n"
+        "worker = subprocess.Popen(['sleep', '200'])\n"
+        "signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])\n"
+        "print('ready')\n"
+        "signal.sigwait([signal.SIGTERM])\n"
+        f"time.sleep({seconds})\n"
+        "print('saved', worker.poll())\n"
+    )
+    command = [ATOLL, "launch", "-n", "1", *wrapper, path]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as launcher:
+        launcher.stdout.readline()
+        launcher.terminate()
+        assert launcher.stdout.read() == f"[peer-0] saved {-15 if wrapper else None}\n"
+        assert launcher.wait(PATIENCE) == 143
+
+
+def test_launches_join_one_run_under_names_of_their_own(script, serve, tmp_path):
+    path = script(
+        ATTEMPT + "if attempt == 1: sys.exit(1)\n"
+        "group = atoll.connect()\n"
+        "assert not any('atoll1-' in value for value in os.environ.values())\n"
+        "assert 'ATOLL_ONE_JOB' not in os.environ\n"
+        "print(group.name, attempt, group.allreduce(1))\n"
+    )
+    coordinator = serve("--peers", 6, later=True)
+    command = [ATOLL, "launch", "-n", "2", "--restart", "1", "--invite"]
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "cwd": tmp_path}
+    early = subprocess.Popen([*command, coordinator.invite, path], **options)
+    assert "waiting for `atoll serve`" in early.stderr.readline()
+    coordinator.serve()
+    named = subprocess.Popen([*command, coordinator.invite, "--name", "paris", path], **options)
+    invite = coordinator.invite.read_text()
+    piped = run(*command[1:], "/dev/stdin", path, cwd=tmp_path, input=invite)
+    output = piped.stdout + "".join(one.communicate(timeout=PATIENCE)[0] for one in (early, named))
+    assert [one.returncode for one in (early, named, piped)] == [0, 0, 0]
+    found = [line.split()[1:] for line in output.splitlines()]
+    assert [rest for _, *rest in found] == [["2", "6"]] * 6
+    names = {name for name, *_ in found}
+    assert len(names) == 6 and {"paris-0", "paris-1"} < names
+
+    pasted = run(*command[1:], invite.strip(), path)
+    assert pasted.returncode == 1 and "not the invite itself" in pasted.stderr
+    assert invite[10:40] not in pasted.stderr
 
 
 @pytest.mark.parametrize(
@@ -120,6 +225,15 @@ def test_launch_leaves_no_process_behind(script, tmp_path, stop, stubborn):
         ("launch --hosts a:2,b true", "give -n, or a count for every host"),
         ("launch -n 2 --hosts a:2,b true", "-n is 2, but --hosts needs at least 3"),
         ("launch -n 2 --hosts a:2,[::1]:4 true", "-n is 2, but --hosts needs 6"),
+        ("launch -n 1 --restart -1 true", "not in range"),
+        ("launch -n 1 --stop-timeout 0 true", "from 0.1 to"),
+        ("launch -n 1 --name a true", "--name requires --invite"),
+        ("launch -n 1 --invite a --out run true", "excludes"),
+        ("launch -n 1 --invite a --silence 3 true", "excludes"),
+        ("launch --hosts a:1 --invite a --listen :1 true", "excludes"),
+        ("launch -n 1 --invite missing true", "there is no invite at missing"),
+        ("launch -n 1 --invite /dev/null true", "/dev/null holds no invite"),
+        ("launch -n 1 --invite a --name \a true", "no control character"),
         ("bench", "needs two peers or more"),
         ("bench --silence 3", "no effect without -n"),
         ("bench -n 2 --parameters 7Q", "must be a number from 1 to"),
