@@ -13,12 +13,6 @@ namespace libatoll {
 
 class DataParallel;
 
-/// What a replica holds beside its model, such as its optimizer's moments. A newcomer gets it.
-struct ExtraState {
-  std::string form;
-  std::vector<TensorView> arrays;
-};
-
 /// All peers must agree on the first three. The callbacks are optional, and run on the training
 /// thread.
 struct DataParallelOptions {
@@ -33,6 +27,7 @@ struct DataParallelOptions {
 
   /// A cudaStream_t on which GPU gradients travel beside the backward pass.
   void* stream = nullptr;
+  /// What a replica holds beside its model. Newcomers and checkpoints get it.
   std::function<ExtraState()> save;
   /// Makes room for what another peer saved. `load` follows once all of it is there.
   std::function<void(const Arrival&)> allocate;
@@ -40,6 +35,7 @@ struct DataParallelOptions {
   /// Asked when this peer's gradients are not finite. If its loss is scaled they are averaged all
   /// the same, so that every peer skips the step. Otherwise they are left out.
   std::function<bool()> loss_is_scaled;
+  CheckpointOptions checkpoint;
 };
 
 struct Gradient {

@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "atoll/checkpoint.h"
 #include "atoll/group.h"
 #include "atoll/tensor.h"
 
@@ -83,6 +84,13 @@ class Run {
 
   /// Adds to this round's mean of `key`. Values that are not finite are left out.
   void log(const std::string& key, double value);
+
+  /// Saves an object with this slot's checkpoints, and restores it now if it was saved. Each name
+  /// is taken once. With no checkpoints it does nothing.
+  void track(const std::string& name, Tracked object);
+  void track(const std::string& name, const TensorView& values) {
+    track(name, Tracked::of({values}));
+  }
 
   Group& group();
   int slot() const;

@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "base/log.h"
+#include "cli/export.h"
 #include "cli/host_list.h"
 #include "cli/options.h"
 #include "cli/process.h"
@@ -161,6 +162,13 @@ int run(int argc, char** argv) {
   add_bench_options(benchmark, measuring);
   add_launch_options(benchmark, launching);
 
+  std::string checkpoint;
+  std::string model;
+  CLI::App& exporter = *app.add_subcommand("export", "Write a checkpoint's model for other tools");
+  exporter.add_option("checkpoint", checkpoint, "A folder of checkpoints, or one of them")
+      ->required();
+  exporter.add_option("out", model, "The safetensors file to write")->required();
+
   app.add_subcommand("demo", "Train a small transformer on several peers");
 
   // Only Atoll itself runs these two, and an empty group hides them.
@@ -187,6 +195,7 @@ int run(int argc, char** argv) {
     }
     return bench(measuring, launching);
   }
+  if (exporter.parsed()) return export_checkpoint(checkpoint, model);
   if (embedded.parsed()) return coordinate(coordinating);
   if (remote.parsed()) return agent();
   fmt::print(stderr, "{}", app.help());

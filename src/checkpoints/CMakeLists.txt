@@ -1,0 +1,1 @@
+target_sources(atoll PRIVATE export.cc file.cc folder.cc safetensors.cc)
