@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <functional>
 #include <optional>
@@ -10,7 +11,28 @@ namespace libatoll {
 
 class DiLoCo;
 
-/// All peers must agree on the first five.
+/// How long a round waits for the rest once its quorum is ready, before it calls them in.
+class Grace {
+ public:
+  /// The longer of the coordinator's silence and a quarter of the round's steps.
+  static Grace automatic() { return {true, std::nullopt}; }
+  /// Every live peer takes all its steps.
+  static Grace none() { return {false, std::nullopt}; }
+  template <class Rep, class Period>
+  Grace(std::chrono::duration<Rep, Period> time)  // NOLINT(*-explicit-*)
+      : seconds_(std::chrono::duration<double>(time).count()) {}
+
+  bool limited() const { return limited_; }
+  const std::optional<double>& seconds() const { return seconds_; }
+
+ private:
+  Grace(bool limited, std::optional<double> seconds) : limited_(limited), seconds_(seconds) {}
+
+  bool limited_ = true;
+  std::optional<double> seconds_;
+};
+
+/// All peers must agree on the first five, on the quorum and on the grace.
 struct DiLoCoOptions {
   std::int64_t sync_every = 100;
   double outer_lr = 0.7;
@@ -23,6 +45,10 @@ struct DiLoCoOptions {
   /// Whether a GPU model's shared copy and momentum live in pinned host memory. By default they do
   /// unless the GPU has ample room for them.
   std::optional<bool> offload;
+  /// How many peers must be ready for the grace to start. By default half, rounded up.
+  std::optional<int> quorum;
+  Grace grace = Grace::automatic();
+  CheckpointOptions checkpoint;
 };
 
 /// DiLoCo (Douillard et al., arXiv 2311.08105): every peer takes `sync_every` steps of its own, and
@@ -37,7 +63,8 @@ class DiLoCo final : public Run {
                std::move(options)) {}
   ~DiLoCo() noexcept(false) override;  // NOLINT(bugprone-exception-escape)
 
-  /// Call it after each step of the inner optimizer. Every `sync_every`th call is a round.
+  /// Call it after each step of the inner optimizer. Every `sync_every`th call is a round, and
+  /// so is the next call of a peer that the others wait for.
   void step();
 
   /// Runs `use` with the last committed model in the tensors, and then restores the local work.

@@ -53,6 +53,8 @@ struct Round {
   std::map<std::string, double> metrics;        ///< The peers' mean of what they logged.
   double seconds = 0;                           ///< That this peer spent in it, waiting included.
   std::uint64_t bytes_sent = 0;                 ///< By this peer.
+  /// Rises when the run resumes from a checkpoint that may not be of its last round.
+  std::int64_t generation = 0;
 };
 
 /// What every strategy has. A round commits on all its survivors or on none, and a lost peer costs

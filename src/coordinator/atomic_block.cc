@@ -54,9 +54,11 @@ void AtomicBlock::decide() {
   const bool committed = all_voted(Outcome::ok);
   const bool all_failed = all_voted(Outcome::failed);
   if (committed || all_failed) roster_.refresh();
+  if (committed) ledger_.block = epoch;
+  output_.store |= committed;
   for (const auto& [id, outcome] : votes) {
     if (committed) {
-      roster_.commit(id, {.epoch = epoch});
+      roster_.commit({id}, {.epoch = epoch});
     } else if (outcome == Outcome::failed) {
       if (!all_failed) roster_.exclude(id);
       roster_.dismiss(id, Failure::error, "the atomic block failed");
@@ -67,9 +69,29 @@ void AtomicBlock::decide() {
 void AtomicBlock::begin(const std::vector<PeerId>& ids) {
   roster_.refresh();
   epoch_ = roster_.next_epoch();
+  for (const PeerId id : ids) votes_[id] = std::nullopt;
+  roster_.begin(ids, {.epoch = epoch_});
+}
+
+void AtomicBlock::recover(const std::map<PeerId, Recap>& recaps) {
+  Epoch newest = 0;
+  for (const PeerId id : entrants()) {
+    const Epoch attempt = recaps.at(id).attempt;
+    if (attempt != 0 && attempt == ledger_.block) {
+      roster_.commit({id}, {.epoch = attempt});
+    } else {
+      newest = std::max(newest, attempt);
+    }
+  }
+  // An attempt that is older than the view had been decided, and all had come out of it.
+  if (newest <= roster_.view_epoch()) return;
+  epoch_ = newest;
+  const std::vector<PeerId> ids = entrants();
+  for (const PeerId id : ids) votes_[id] = std::nullopt;
   for (const PeerId id : ids) {
-    votes_[id] = std::nullopt;
-    roster_.begin(id, {.epoch = epoch_});
+    const Recap& recap = recaps.at(id);
+    if (recap.attempt != epoch_) roster_.begin({id}, {.epoch = epoch_});
+    if (recap.vote) vote(id, *recap.vote);
   }
 }
 

@@ -11,7 +11,8 @@ namespace libatoll::coordinator {
 /// a user's function short, so it hears every survivor's vote before it decides.
 class AtomicBlock {
  public:
-  explicit AtomicBlock(Roster& roster) : roster_(roster) {}
+  AtomicBlock(Roster& roster, Ledger& ledger, Output& output)
+      : roster_(roster), ledger_(ledger), output_(output) {}
 
   bool open() const { return epoch_ != 0; }
   std::vector<PeerId> entrants() const;
@@ -23,12 +24,16 @@ class AtomicBlock {
   void drop(PeerId id);
   /// `may_begin` is false while the links are in doubt.
   void advance(bool may_begin);
+  /// After a restart, once the requests are in again: goes on with the attempt that was under way.
+  void recover(const std::map<PeerId, Recap>& recaps);
 
  private:
   void decide();
   void begin(const std::vector<PeerId>& ids);
 
   Roster& roster_;
+  Ledger& ledger_;
+  Output& output_;
   Epoch epoch_ = 0;
   std::map<PeerId, std::optional<Outcome>> votes_;
 };

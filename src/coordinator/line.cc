@@ -11,7 +11,10 @@ class PrivateLine final : public Line {
 
   void send(FromPeer message) override {
     Output output = machine_.on_message(1, std::move(message));
-    for (auto& [id, answer] : output.messages) arrived_.push_back(std::move(answer));
+    for (Output::Letter& letter : output.letters) {
+      stamp(letter.message, letter.to.front().second);
+      arrived_.push_back(std::move(letter.message));
+    }
     closed_ |= !output.disconnect.empty();
   }
   std::vector<ToPeer> receive() override { return std::exchange(arrived_, {}); }

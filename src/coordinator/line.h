@@ -18,6 +18,8 @@ class Line {
   virtual std::vector<ToPeer> receive() = 0;
   /// Whether nothing more will arrive.
   virtual bool closed() const = 0;
+  /// Whether a coordinator is at the other end just now.
+  virtual bool connected() const { return true; }
 };
 
 /// For a peer that runs alone: the same coordinator, called directly, with no socket or file.

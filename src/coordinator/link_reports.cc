@@ -17,6 +17,12 @@ void LinkReports::add(PeerId from, const Broken& broken) {
   roster_.send(broken.peer, Probe{probes_});
 }
 
+bool LinkReports::settled() const {
+  return std::ranges::none_of(reports_, [this](const auto& report) {
+    return roster_.at(report.first.first).in_view && roster_.at(report.first.second).in_view;
+  });
+}
+
 void LinkReports::advance(const std::function<bool(PeerId)>& holds_model) {
   while (true) {
     std::erase_if(reports_, [this](const auto& report) {
@@ -41,7 +47,9 @@ void LinkReports::advance(const std::function<bool(PeerId)>& holds_model) {
     const auto& [ends, link] = *std::ranges::find_if(reports_, [&](const auto& report) {
       return report.first.first == worst || report.first.second == worst;
     });
-    roster_.evict(worst, Failure::error,
+    // One whose links have never worked is better told so at once.
+    const bool has_worked = holds_model(worst) || roster_.at(worst).returning;
+    roster_.evict(worst, has_worked ? Failure::removed : Failure::error,
                   fmt::format("the link between {} and {} does not work ({}). Peers must be able "
                               "to reach each other; see ATOLL_LISTEN and ATOLL_ADVERTISE",
                               roster_.name(ends.first), roster_.name(ends.second), link.reason));

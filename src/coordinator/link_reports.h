@@ -20,7 +20,7 @@ class LinkReports {
   void advance(const std::function<bool(PeerId)>& holds_model);
 
   /// While this is false, an attempt might start over a link that is known not to work.
-  bool settled() const { return reports_.empty(); }
+  bool settled() const;
 
  private:
   struct Link {

@@ -11,7 +11,7 @@ bool trains(const Round::Participant& one) { return one.member && !one.report.le
 
 }  // namespace
 
-LockstepRound::LockstepRound(std::vector<Participant> participants, const Progress& progress,
+LockstepRound::LockstepRound(std::vector<Participant> participants, const Standing& progress,
                              bool founding)
     : Round(std::move(participants), progress, founding),
       meeting_(!std::ranges::all_of(participants_, &Participant::member)) {
@@ -19,6 +19,7 @@ LockstepRound::LockstepRound(std::vector<Participant> participants, const Progre
   for (const Participant* one : trainers) {
     meeting_ |= one->report.fingerprint != trainers.front()->report.fingerprint;
   }
+  for (const Participant& one : participants_) meeting_ |= one.report.lockstep.meets;
   for (Participant& one : participants_) {
     one.report.has_work &= !meeting_;
     // A newcomer's state stands at its donor's place in the loop, even if that donor is then lost.
@@ -61,7 +62,7 @@ std::optional<Begin> LockstepRound::attempt(Epoch epoch) {
 void LockstepRound::plan_step(const std::vector<Participant*>& trainers, Begin& begin) {
   std::set<std::uint32_t> buffers;
   for (Participant* one : trainers) {
-    one->weight = rejected_.contains(one->name) ? 0 : one->report.weight;
+    one->weight = rejected_.contains(one->name) || !one->report.usable ? 0 : one->report.weight;
     begin.participants.push_back(one->id);
     begin.weights.push_back(one->weight);
     buffers.insert(one->report.changed_buffers.begin(), one->report.changed_buffers.end());
@@ -129,7 +130,7 @@ Lineup LockstepRound::lineup() const {
     lineup.weights.push_back(one.report.weight);
     buffers.insert(one.report.changed_buffers.begin(), one.report.changed_buffers.end());
     staying.push_back(&one);
-    ++counts[step.settings];
+    counts[step.settings] += one.report.usable ? 1 : 0;
   }
   lineup.buffers.assign(buffers.begin(), buffers.end());
   if (staying.empty() || meeting_) return lineup;

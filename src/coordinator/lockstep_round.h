@@ -14,11 +14,11 @@ namespace libatoll::coordinator {
 /// An attempt takes only those that it needs. It has a donor unless it is a step.
 class LockstepRound final : public Round {
  public:
-  LockstepRound(std::vector<Participant> participants, const Progress& progress, bool founding);
+  LockstepRound(std::vector<Participant> participants, const Standing& progress, bool founding);
 
   /// Newcomers must wait, unless this is so for every member.
   static bool admits_newcomers(const Report& member) {
-    return member.leaving || member.lockstep.between_steps;
+    return member.leaving || member.lockstep.meets || member.lockstep.between_steps;
   }
 
   std::optional<Begin> attempt(Epoch epoch) override;

@@ -15,8 +15,19 @@ Machine::Machine(Settings settings, Ledger ledger)
     runs_.emplace_back(i, roster_, ledger_, output_);
 }
 
+Output Machine::start() {
+  // A peer dials a few times in each silence, and may have just begun a dial that gets no answer.
+  if (recovery_.active()) output_.timers.push_back({1.25 * roster_.settings().silence, -1});
+  return std::exchange(output_, {});
+}
+
 Output Machine::on_message(PeerId id, FromPeer message) {
-  if (std::holds_alternative<Hello>(message) == roster_.has(id)) return {};
+  recovery_.active() ? recovery_.take(id, std::move(message)) : handle(id, std::move(message));
+  return settle();
+}
+
+void Machine::handle(PeerId id, FromPeer message) {
+  if (std::holds_alternative<Hello>(message) == roster_.has(id)) return;
   std::visit(
       Overloaded{
           [&](const Hello& hello) { greet(id, hello); },
@@ -31,23 +42,68 @@ Output Machine::on_message(PeerId id, FromPeer message) {
           [&](const Broken& broken) { links_.add(id, broken); },
           [&](const Probe& probe) { links_.answer(id, probe); },
           [&](const Bye& bye) { roster_.remove(id, "it left the group", bye.at); },
+          [](const Recap&) {},
       },
       message);
-  return settle();
+}
+
+// Those who are back say again what they had said. A round starts anew, from fresh reports.
+void Machine::recover() {
+  auto [recaps, backlog] = recovery_.finish();
+  for (const auto& [id, recap] : recaps) roster_.bring_up_to_date(id, recap.view);
+  for (const PeerId id : roster_.view()) {
+    if (!recaps.contains(id)) roster_.remove(id, "it did not come back to the coordinator");
+  }
+  for (Run& run : runs_) run.recover(recaps);
+  // Of a link's two ends, the one that heard nothing noticed first: the other only found it closed.
+  for (const auto& [id, recap] : recaps) {
+    for (const Broken& broken : recap.broken) {
+      if (broken.reason.find("silent") != std::string::npos) handle(id, broken);
+    }
+  }
+  for (auto& [id, recap] : recaps) {
+    handle(id, recap.follow);
+    for (const Broken& broken : recap.broken) handle(id, broken);
+    if (recap.abandon) handle(id, *recap.abandon);
+    if (recap.withdraw) {
+      for (Run& run : runs_) run.forget_unheard(id, recap.commit.epoch);
+      handle(id, *recap.withdraw);
+    }
+    if (!recap.request) continue;
+    if (recap.request->purpose == Purpose::train) {
+      roster_.send(id, Dismissal{recap.request->ticket, Failure::again});
+    } else {
+      handle(id, *recap.request);
+    }
+  }
+  atomic_.recover(recaps);
+  for (auto& [id, event] : backlog) {
+    if (event) {
+      handle(id, *std::move(event));
+    } else if (roster_.has(id)) {
+      roster_.remove(id, "its connection closed");
+    }
+  }
 }
 
 Output Machine::on_lost(PeerId id, const std::string& reason) {
-  if (roster_.has(id)) roster_.remove(id, reason);
+  if (recovery_.active()) {
+    recovery_.lose(id);
+  } else if (roster_.has(id)) {
+    roster_.remove(id, reason);
+  }
   return settle();
 }
 
 Output Machine::on_timer(int run) {
-  runs_.at(run).on_timer();
+  run < 0 ? recovery_.expire() : runs_.at(run).on_timer();
   return settle();
 }
 
 Output Machine::on_process_ended(const std::string& name) {
-  for (const PeerId id : roster_.named(name)) roster_.remove(id, "its process ended");
+  for (const PeerId id : roster_.named(name)) {
+    recovery_.active() ? recovery_.give_up(id) : roster_.remove(id, "its process ended");
+  }
   roster_.expect_one_less();
   return settle();
 }
@@ -56,8 +112,8 @@ Output Machine::on_process_ended(const std::string& name) {
 // waits for a view.
 void Machine::greet(PeerId id, const Hello& hello) {
   if (!roster_.add(id, hello)) return;
-  if (std::ranges::any_of(runs_, &Run::alive)) {
-    roster_.send_preview(id);
+  if (hello.former_slot || std::ranges::any_of(runs_, &Run::alive)) {
+    roster_.introduce(id);
   } else {
     roster_.at(id).entry = Enter{};
   }
@@ -67,14 +123,14 @@ void Machine::enter(PeerId id, Enter enter) {
   Peer& peer = roster_.at(id);
   const Report& report = enter.report;
   if (peer.entry || enter.purpose > Purpose::train || !(report.weight >= 0) || report.steps < 0 ||
-      report.run >= std::ssize(runs_)) {
+      report.run >= std::ssize(runs_) || report.passed < 0) {
     return roster_.evict(id, Failure::error, "it broke the protocol");
   }
   // The view that it wants to heal may already have a successor, which is on its way to it.
   if (enter.purpose == Purpose::heal && peer.in_view && enter.at.view != roster_.view_epoch())
     return;
 
-  const bool in_its_run = report.run < 0 || runs_[report.run].has_member(id);
+  const bool in_its_run = report.run < 0 || !runs_[report.run].is_through_with(id);
   const bool allowed = enter.purpose == Purpose::atomic ? peer.in_view : in_its_run;
   peer.entry = std::move(enter);
   if (!allowed) roster_.dismiss(id, Failure::error, "this peer is no longer among those it calls");
@@ -85,8 +141,11 @@ void Machine::withdraw(PeerId id, const Withdraw& withdraw) {
   // A newcomer may withdraw without having seen the commit that made it a member.
   const auto [ticket, joined] = peer.last_commit;
   const int run = withdraw.run < 0 && ticket + 1 == withdraw.ticket ? joined : withdraw.run;
-  if (run >= 0 && run < std::ssize(runs_)) runs_[run].drop(id);
-  if (peer.wants(Purpose::train)) runs_[run_for(peer)].drop(id);
+  if (run >= 0 && run < std::ssize(runs_)) runs_[run].withdraw(id);
+  if (peer.wants(Purpose::train)) runs_[run_for(peer)].withdraw(id);
+  for (Run& one : runs_) {
+    if (one.has_follower(id)) one.withdraw(id);
+  }
   roster_.send(id, Dismissal{withdraw.ticket});
   peer.told.clear();
   if (!peer.entry) return;
@@ -97,6 +156,10 @@ void Machine::withdraw(PeerId id, const Withdraw& withdraw) {
 }
 
 Output Machine::settle() {
+  if (recovery_.active()) {
+    if (!recovery_.complete()) return std::exchange(output_, {});
+    recover();
+  }
   links_.advance([this](PeerId id) {
     return std::ranges::any_of(runs_, [id](const Run& run) { return run.has_member(id); });
   });
@@ -129,7 +192,7 @@ Output Machine::settle() {
 void Machine::forget_departed() {
   for (const PeerId id : output_.disconnect) {
     atomic_.drop(id);
-    for (Run& run : runs_) run.drop(id);
+    for (Run& run : runs_) run.forget(id);
   }
 }
 
@@ -150,11 +213,12 @@ void Machine::heal() {
 int Machine::run_for(const Peer& peer) {
   if (peer.entry->report.run >= 0) return peer.entry->report.run;
   const int count = static_cast<int>(runs_.size());
-  for (int i = 0; i < count; ++i) {
+  for (int i = peer.entry->report.passed; i < count; ++i) {
     const Run& run = runs_[i];
     if (run.takes(peer.member.id) && (run.alive() || run.finished() || i == count - 1)) return i;
   }
-  ledger_.runs.emplace_back();
+  ledger_.runs.emplace_back().run =
+      count == 0 ? ledger_.run_id : fmt::format("{}-{}", ledger_.run_id, count);
   runs_.emplace_back(count, roster_, ledger_, output_);
   return count;
 }

@@ -5,6 +5,7 @@
 
 #include "coordinator/atomic_block.h"
 #include "coordinator/link_reports.h"
+#include "coordinator/recovery.h"
 #include "coordinator/roster.h"
 #include "coordinator/run.h"
 
@@ -17,6 +18,11 @@ class Machine {
   Machine(Settings settings, Ledger ledger);
   Machine(const Machine&) = delete;
   Machine& operator=(const Machine&) = delete;
+
+  /// The first event.
+  Output start();
+  /// The id of a peer from before the restart, which its new connection takes; else 0.
+  PeerId expects(const std::string& fingerprint) const { return recovery_.expects(fingerprint); }
 
   /// The first message of a peer is a Hello, whose invite and version the caller has checked.
   Output on_message(PeerId id, FromPeer message);
@@ -35,6 +41,8 @@ class Machine {
     std::vector<PeerId> missing;
   };
 
+  void handle(PeerId id, FromPeer message);
+  void recover();
   void greet(PeerId id, const Hello& hello);
   void enter(PeerId id, Enter enter);
   void withdraw(PeerId id, const Withdraw& withdraw);
@@ -51,7 +59,8 @@ class Machine {
   Output output_;
   Roster roster_;
   LinkReports links_{roster_};
-  AtomicBlock atomic_{roster_};
+  AtomicBlock atomic_{roster_, ledger_, output_};
+  Recovery recovery_{roster_};
   std::deque<Run> runs_;
 };
 

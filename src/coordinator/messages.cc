@@ -1,25 +1,21 @@
 #include "coordinator/messages.h"
 
 #include <array>
-#include <nlohmann/json.hpp>
 
 #include "atoll/error.h"
+#include "coordinator/json.h"
 
 namespace libatoll::coordinator {
 
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Contact, addresses, fingerprint, host, local_socket, local_token,
-                                   engine, engine_note)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Member, id, name, slot, contact)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Dealings, collectives, messages)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Position, view, sequence, with)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Lockstep, on, age, finite, between_steps, holds_result_of,
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Lockstep, on, age, meets, finite, between_steps, holds_result_of,
                                    unused, order, settings)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Lineup, unused, settings, order, trainers, weights, buffers)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Report, run, spec, fingerprint, usable, on_device, has_work,
-                                   full, steps, cursor, weight, leaving, unsure, patient, stopped,
-                                   metrics, changed_buffers, lockstep)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Record, number, step, cursor, contributors, rejected, metrics)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Hello, version, secret, name, contact)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Standing, run, generation, round, step, cursor)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Pace, timed, quorum, grace, step_seconds, round_seconds)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Report, run, passed, spec, holds, fingerprint, heard, voted,
+                                   follows, caught_up, patience, usable, on_device, has_work, full,
+                                   steps, cursor, weight, leaving, unsure, patient, stopped, urgent,
+                                   pace, metrics, changed_buffers, lockstep)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Hello, version, secret, name, contact, resumes, former_slot)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Enter, ticket, purpose, at, report)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Vote, epoch, outcome, reason, at)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Withdraw, ticket, run, at)
@@ -28,13 +24,17 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Follow, peers)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Broken, peer, reason)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Probe, number)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Bye, at)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Welcome, id, name, slot, run_id, silence)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(View, epoch, members, slots)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Halt, from, cause, peer, name, detail)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Recap, view, follow, abandon, broken, withdraw, request, attempt,
+                                   vote, spec, commit)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Welcome, id, name, slot, run_id, silence, resumed)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Introduction, member)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Addresses, addresses)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Notice, text)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Begin, ticket, epoch, participants, weights, donor, fetchers,
                                    founding, number, full, changed_buffers, on_device, furthest)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Commit, ticket, epoch, run, record, counted, leader, released,
-                                   lineup)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(CallIn, round)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Behind, ticket, generation, round, donors)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Followers, peers)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Dismissal, ticket, failure, reason)
 
 namespace {
@@ -46,8 +46,10 @@ using nlohmann::json;
 template <class Message>
 using Names = std::array<std::string_view, std::variant_size_v<Message>>;
 constexpr Names<FromPeer> kFromPeer{"hello",  "enter",  "vote",  "withdraw", "abandon",
-                                    "follow", "broken", "probe", "bye"};
-constexpr Names<ToPeer> kToPeer{"welcome", "view", "halt", "begin", "commit", "dismissal", "probe"};
+                                    "follow", "broken", "probe", "bye",      "recap"};
+constexpr Names<ToPeer> kToPeer{"welcome",   "view",   "halt",         "begin",     "commit",
+                                "dismissal", "probe",  "introduction", "addresses", "notice",
+                                "call_in",   "behind", "followers"};
 
 template <class Message>
 std::string write(const Message& message, const Names<Message>& names) {
@@ -84,6 +86,14 @@ Message parse(std::string_view text, const Names<Message>& names) {
 }
 
 }  // namespace
+
+void stamp(ToPeer& message, Ticket ticket) {
+  std::visit(
+      [ticket](auto& body) {
+        if constexpr (requires { body.ticket; }) body.ticket = ticket != 0 ? ticket : body.ticket;
+      },
+      message);
+}
 
 std::string encode(const FromPeer& message) { return write(message, kFromPeer); }
 std::string encode(const ToPeer& message) { return write(message, kToPeer); }

@@ -65,6 +65,7 @@ using Spec = std::vector<std::pair<std::string, std::string>>;
 struct Lockstep {
   bool on = false;
   std::int64_t age = 0;        ///< The last round that its model has been through.
+  bool meets = false;          ///< It joins or comes back, so this round takes no step.
   bool finite = true;          ///< Its model is, or was not looked at.
   bool between_steps = false;  ///< Its optimizer has stepped since then.
   /// It has made the step's exchange ahead of the round, among this many peers.
@@ -93,12 +94,28 @@ struct Standing {
   std::int64_t cursor = 0;
 };
 
+/// How long a DiLoCo round waits for slow peers, and how fast this one is.
+struct Pace {
+  bool timed = false;           ///< Otherwise it waits for every live peer.
+  int quorum = 0;               ///< 0 is half of the members.
+  std::optional<double> grace;  ///< In seconds. With none it follows the rounds' length.
+  double step_seconds = 0;      ///< 0 if it has taken no step.
+  double round_seconds = 0;     ///< That all the steps of a round would take.
+};
+
 /// Where a peer stands in training as it enters a round.
 struct Report {
-  int run = -1;  ///< -1 asks to join a run, with `spec`.
-  Spec spec;
+  int run = -1;    ///< -1 asks to join a run, with `spec`.
+  int passed = 0;  ///< How many runs it is through with.
+  Spec spec;       ///< May be empty if it has been a member since the last commit.
+  Standing holds;
   std::uint64_t fingerprint = 0;
-  bool usable = true;      ///< Its own model could found a run.
+  Epoch heard = 0;              ///< Its last commit.
+  Epoch voted = 0;              ///< The attempt whose result it holds.
+  bool follows = false;         ///< It can fetch the state while the others train.
+  std::int64_t caught_up = -1;  ///< The round up to which it has done that.
+  double patience = 0;          ///< For a peer that holds the model to come, in seconds.
+  bool usable = true;      ///< Its own model could found a run; or, in a step, its gradients count.
   bool on_device = false;  ///< It would exchange through NCCL.
   bool has_work = false;
   bool full = false;  ///< It took all the steps of a round.
@@ -109,6 +126,8 @@ struct Report {
   bool unsure = false;   ///< It leaves, and its cursor may be behind for steps that it skipped.
   bool patient = false;  ///< It leaves, but would wait for others to reach its cursor.
   bool stopped = false;  ///< It leaves on request, before its end.
+  bool urgent = false;   ///< It cannot wait for the others to finish their steps.
+  Pace pace;
   std::map<std::string, double> metrics;
   std::vector<std::uint32_t> changed_buffers;
   Lockstep lockstep;
@@ -124,6 +143,19 @@ struct Record {
   std::map<std::string, double> metrics;
 };
 
+struct Commit {
+  Ticket ticket = 0;
+  Epoch epoch = 0;  ///< 0 if the run had finished, and there was no attempt.
+  int run = -1;     ///< -1 for an atomic block.
+  std::string id;
+  std::int64_t generation = 0;
+  Record record;
+  bool counted = false;  ///< Somebody brought work, so the record is of a new round.
+  PeerId leader = 0;
+  bool released = false;  ///< The peer is no longer in the run.
+  Lineup lineup;
+};
+
 // From a peer.
 
 struct Hello {
@@ -131,6 +163,8 @@ struct Hello {
   std::string secret;
   std::string name;  ///< Empty lets the coordinator choose.
   Contact contact;
+  PeerId resumes = 0;              ///< Its id, if only its connection is new.
+  std::optional<int> former_slot;  ///< It was removed from the run, and comes back.
 };
 
 enum class Purpose : std::uint8_t { heal, atomic, train };
@@ -148,6 +182,7 @@ enum class Outcome : std::uint8_t {
   failed,    ///< The voter's own code threw.
   rejected,  ///< The voter's update must be left out.
   unsafe,    ///< Applying the result would overflow.
+  damaged,   ///< The donor's own state is not what it was.
 };
 
 struct Vote {
@@ -189,7 +224,23 @@ struct Bye {
   Position at;
 };
 
-using FromPeer = std::variant<Hello, Enter, Vote, Withdraw, Abandon, Follow, Broken, Probe, Bye>;
+/// What a peer has said that still holds, and how far it has heard, for a coordinator that has
+/// restarted.
+struct Recap {
+  Epoch view = 0;
+  Follow follow;
+  std::optional<Abandon> abandon;
+  std::vector<Broken> broken;
+  std::optional<Withdraw> withdraw;
+  std::optional<Enter> request;
+  Epoch attempt = 0;  ///< At that request.
+  std::optional<Vote> vote;
+  Spec spec;
+  Commit commit;  ///< Of its last round.
+};
+
+using FromPeer =
+    std::variant<Hello, Enter, Vote, Withdraw, Abandon, Follow, Broken, Probe, Bye, Recap>;
 
 // To a peer.
 
@@ -199,6 +250,7 @@ struct Welcome {
   int slot = 0;
   std::string run_id;
   double silence = 0;
+  bool resumed = false;  ///< It was in the stored view, and must send a Recap.
 };
 
 /// The members in rank order. Epoch 0 tells a peer that it is not among them yet, and what the
@@ -207,6 +259,22 @@ struct View {
   Epoch epoch = 0;
   std::vector<Member> members;
   int slots = 0;
+  std::vector<Member> visitors;  ///< Outside the view, but to be linked with its members.
+};
+
+/// One more visitor.
+struct Introduction {
+  Member member;
+};
+
+/// Where the run's coordinators are, those that stand by included.
+struct Addresses {
+  std::vector<std::string> addresses;
+};
+
+/// Says why a request waits.
+struct Notice {
+  std::string text;
 };
 
 /// In the order in which they best explain a failure.
@@ -238,18 +306,32 @@ struct Begin {
   PeerId furthest = 0;     ///< The contributor that took the most steps.
 };
 
-struct Commit {
-  Ticket ticket = 0;
-  Epoch epoch = 0;  ///< 0 if the run had finished, and there was no attempt.
-  int run = -1;
-  Record record;
-  bool counted = false;  ///< Somebody brought work, so the record is of a new round.
-  PeerId leader = 0;
-  bool released = false;  ///< The peer is no longer in the run.
-  Lineup lineup;
+/// The others wait: enter the round after this one at the next step.
+struct CallIn {
+  std::int64_t round = 0;
 };
 
-enum class Failure : std::uint8_t { error, mismatch, refused, timeout };
+/// Closes a request: fetch the state from these while they train, and then enter again.
+struct Behind {
+  Ticket ticket = 0;
+  std::int64_t generation = 0;
+  std::int64_t round = 0;
+  std::vector<PeerId> donors;
+};
+
+/// Those who may ask this peer for the state from now on.
+struct Followers {
+  std::vector<PeerId> peers;
+};
+
+enum class Failure : std::uint8_t {
+  error,
+  mismatch,
+  refused,
+  timeout,
+  removed,  ///< It may connect anew.
+  again,    ///< It should enter the round anew, as it stands now.
+};
 
 /// The request failed. Ticket 0 means that the peer is out, and its connection closes.
 struct Dismissal {
@@ -258,11 +340,15 @@ struct Dismissal {
   std::string reason;
 };
 
-inline Dismissal removal(const std::string& reason, Failure failure = Failure::error) {
+inline Dismissal removal(const std::string& reason, Failure failure = Failure::removed) {
   return {0, failure, "this peer was removed from the run: " + reason};
 }
 
-using ToPeer = std::variant<Welcome, View, Halt, Begin, Commit, Dismissal, Probe>;
+using ToPeer = std::variant<Welcome, View, Halt, Begin, Commit, Dismissal, Probe, Introduction,
+                            Addresses, Notice, CallIn, Behind, Followers>;
+
+/// An answer that goes to many is encoded once, and each one's ticket travels beside it.
+void stamp(ToPeer& message, Ticket ticket);
 
 std::string encode(const FromPeer& message);
 std::string encode(const ToPeer& message);

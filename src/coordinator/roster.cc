@@ -13,18 +13,34 @@ constexpr std::size_t kLongestName = 128;
 constexpr int kMostSlots = 1 << 16;
 // Epochs are stored this many ahead, so that most attempts wait for no disk.
 constexpr Epoch kEpochsPerStore = 1024;
+constexpr std::uint64_t kNever = std::numeric_limits<std::uint64_t>::max();
 
 }  // namespace
 
+Roster::Roster(Settings settings, Ledger& ledger, Output& output)
+    : settings_(settings), ledger_(ledger), output_(output), epoch_(ledger.epoch_limit) {
+  for (const Member& member : ledger_.view.members) {
+    if (!ledger_.present.contains(member.id)) continue;
+    by_slot_[member.slot] = &(peers_[member.id] = {member, true, true});
+  }
+  if (peers_.empty()) return;
+  slots_used_ = ledger_.view.slots;
+  if (peers_.size() < ledger_.view.members.size()) horizon_ = kNever;
+}
+
 // A name keeps its slot while it is away, unless a newcomer finds no other.
-std::optional<int> Roster::choose_slot(const std::string& name) const {
+std::optional<int> Roster::choose_slot(const Hello& hello) const {
   const int limit = settings_.slots > 0 ? settings_.slots : kMostSlots;
-  const auto own = ledger_.slots.find(name);
+  const auto own = ledger_.slots.find(hello.name);
   if (own != ledger_.slots.end() && own->second < limit && !by_slot_.contains(own->second)) {
     return own->second;
   }
   std::set<int> reserved;
   for (const auto& [holder, slot] : ledger_.slots) reserved.insert(slot);
+  if (const int former = hello.former_slot.value_or(-1);
+      former >= 0 && former < limit && !by_slot_.contains(former) && !reserved.contains(former)) {
+    return former;
+  }
   std::optional<int> first_vacant;
   for (int slot = 0; slot < limit; ++slot) {
     if (by_slot_.contains(slot)) continue;
@@ -48,10 +64,16 @@ bool Roster::add(PeerId id, const Hello& hello) {
       return false;
     }
   }
+  // Of two processes with one name the newer stays, even when the older wakes and comes back.
   for (const PeerId old : named(hello.name)) {
-    evict(old, Failure::refused, "another peer connected under the name " + hello.name);
+    const std::string reason = "another peer connected under the name " + hello.name;
+    if (hello.former_slot) {
+      refuse(id, Failure::refused, removal(reason).reason);
+      return false;
+    }
+    evict(old, Failure::refused, reason);
   }
-  const std::optional<int> slot = choose_slot(hello.name);
+  const std::optional<int> slot = choose_slot(hello);
   if (!slot) {
     refuse(id, Failure::refused, fmt::format("all {} slots of the run are taken", peers_.size()));
     return false;
@@ -72,11 +94,27 @@ bool Roster::add(PeerId id, const Hello& hello) {
 
   Peer& peer = peers_[id];
   peer.member = {.id = id, .name = name, .slot = *slot, .contact = hello.contact};
+  peer.returning = hello.former_slot.has_value();
   by_slot_[*slot] = &peer;
   slots_used_ = std::max(slots_used_, *slot + 1);
-  send(id, Welcome{id, name, *slot, ledger_.run_id, settings_.silence});
-  output_.notes.push_back({false, fmt::format("{} connected, in slot {}", name, *slot)});
+  welcome(id, false);
+  note(false, fmt::format("{} connected, in slot {}", name, *slot));
   return true;
+}
+
+void Roster::welcome(PeerId id, bool resumed) {
+  const Member& member = at(id).member;
+  send(id, Welcome{id, member.name, member.slot, ledger_.run_id, settings_.silence, resumed});
+}
+
+void Roster::bring_up_to_date(PeerId id, Epoch heard) {
+  for (const Halt& halt : ledger_.halts) {
+    if (halt.cause == Cause::replaced && heard == halt.from.view) send(id, halt);
+  }
+  if (heard != view_epoch()) send(id, ledger_.view);
+  for (const Halt& halt : ledger_.halts) {
+    if (halt.cause != Cause::replaced) send(id, halt);
+  }
 }
 
 void Roster::refuse(PeerId id, Failure failure, const std::string& reason) {
@@ -89,11 +127,15 @@ void Roster::remove(PeerId id, const std::string& reason, const std::optional<Po
   by_slot_.erase(gone.member.slot);
   output_.disconnect.push_back(id);
   const std::string& name = gone.member.name;
-  output_.notes.push_back({!at, at ? name + " left" : fmt::format("lost {}: {}", name, reason)});
-  if (gone.in_view) {
-    halt({in_current_view(at.value_or(Position{})), at ? Cause::left : Cause::died, id, name,
-          reason});
-  }
+  note(!at, at ? name + " left" : fmt::format("lost {}: {}", name, reason));
+  if (!gone.in_view) return;
+  ledger_.present.erase(id);
+  ledger_.halts.push_back(
+      {in_current_view(at.value_or(Position{})), at ? Cause::left : Cause::died, id, name, reason});
+  // One that has said goodbye never comes back, so that need not be stored at once.
+  output_.store |= !at || ledger_.present.empty();
+  halt(ledger_.halts.back());
+  for (const PeerId visitor : visitors()) send_preview(visitor);
 }
 
 void Roster::evict(PeerId id, Failure failure, const std::string& reason) {
@@ -103,7 +145,19 @@ void Roster::evict(PeerId id, Failure failure, const std::string& reason) {
 
 void Roster::exclude(PeerId id) {
   at(id).in_view = false;
+  ledger_.present.erase(id);
+  output_.store = true;
   horizon_ = 0;
+  introduce(id);
+}
+
+std::vector<PeerId> Roster::visitors() const {
+  return select([](const Peer& peer) { return peer.visiting; });
+}
+
+void Roster::introduce(PeerId id) {
+  at(id).visiting = true;
+  send(view(), Introduction{at(id).member});
   send_preview(id);
 }
 
@@ -120,7 +174,8 @@ void Roster::send_preview(PeerId id) {
 
 void Roster::form() {
   if (peers_.empty() || !view().empty()) return;
-  const bool returning = std::ranges::any_of(peers_, [](auto& p) { return p.second.was_in_view; });
+  const bool returning = std::ranges::any_of(
+      peers_, [](auto& p) { return p.second.was_in_view || p.second.returning; });
   // The others may be long gone from a run that has begun, and a peer must be told what became of
   // it.
   const bool begun = !settings_.launched && std::ranges::any_of(ledger_.runs, &Progress::begun);
@@ -138,25 +193,34 @@ void Roster::refresh(const std::vector<PeerId>& newcomers) {
 void Roster::publish(const std::vector<PeerId>& newcomers) {
   // Those with an open request will run no more of the old view's collectives. A member without
   // one may be waiting in such a collective, and must start it again in the new view.
-  std::uint64_t end = std::numeric_limits<std::uint64_t>::max();
+  std::uint64_t end = kNever;
   for (const auto& [id, peer] : peers_) {
     if (peer.in_view && peer.entry) end = std::min(end, in_current_view(peer.entry->at).sequence);
   }
-  for (const PeerId id : select([](const Peer& peer) { return peer.in_view && !peer.entry; })) {
-    send(id, Halt{.from = {view_epoch_, end}, .cause = Cause::replaced});
-  }
+  ledger_.halts = {{.from = {view_epoch(), end}, .cause = Cause::replaced}};
+  send(select([](const Peer& peer) { return peer.in_view && !peer.entry; }), ledger_.halts[0]);
 
-  for (const PeerId id : newcomers) at(id).in_view = at(id).was_in_view = true;
-  view_epoch_ = next_epoch();
+  for (const PeerId id : newcomers) {
+    at(id).in_view = at(id).was_in_view = true;
+    at(id).visiting = false;
+  }
+  const std::vector<PeerId> members = view();
+  ledger_.view = describe(next_epoch(), members);
+  ledger_.present = {members.begin(), members.end()};
+  output_.store = true;
   horizon_.reset();
-  const View next = describe(view_epoch_, view());
-  for (const Member& member : next.members) {
-    Peer& peer = at(member.id);
+  for (const PeerId id : members) {
+    Peer& peer = at(id);
     peer.told.clear();
     peer.gave_up.reset();
     if (peer.wants(Purpose::heal)) peer.entry.reset();
-    send(member.id, next);
   }
+  View next = ledger_.view;
+  for (const PeerId id : visitors()) {
+    next.visitors.push_back(at(id).member);
+    send_preview(id);
+  }
+  send(members, std::move(next));
 }
 
 Epoch Roster::next_epoch() {
@@ -169,19 +233,17 @@ Epoch Roster::next_epoch() {
 
 // A peer that stands in an earlier view has run none of this one's collectives.
 Position Roster::in_current_view(Position at) const {
-  if (std::exchange(at.view, view_epoch_) == view_epoch_) return at;
+  if (std::exchange(at.view, view_epoch()) == view_epoch()) return at;
   at.sequence = 0;
   for (auto& [id, dealings] : at.with) dealings.collectives = 0;
   return at;
 }
 
 void Roster::halt(const Halt& halt) {
-  if (halt.from.view == view_epoch_) {
+  if (halt.from.view == view_epoch()) {
     horizon_ = std::min(horizon_.value_or(halt.from.sequence), halt.from.sequence);
   }
-  for (const PeerId id : view()) {
-    if (id != halt.peer) send(id, halt);
-  }
+  send(select([&](const Peer& peer) { return peer.in_view && peer.member.id != halt.peer; }), halt);
 }
 
 void Roster::abandon(PeerId id, const Position& at, const std::string& detail) {
@@ -189,7 +251,7 @@ void Roster::abandon(PeerId id, const Position& at, const std::string& detail) {
   if (!peer.in_view) return;
   const Halt news{at, Cause::abandoned, id, name(id), detail};
   // One loss makes every peer give up the same collective. Only the first is news to all.
-  if (at.view != view_epoch_ || !horizon_ || *horizon_ > at.sequence) return halt(news);
+  if (at.view != view_epoch() || !horizon_ || *horizon_ > at.sequence) return halt(news);
   peer.gave_up = news;
   for (const PeerId other : view()) {
     if (peers_.at(other).follows.contains(id)) send(other, news);
@@ -218,24 +280,35 @@ void Roster::call_in(const std::vector<PeerId>& waiting, const std::vector<PeerI
   }
 }
 
+void Roster::send(const std::vector<PeerId>& ids, ToPeer message) {
+  if (ids.empty()) return;
+  Output::Letter& letter = output_.letters.emplace_back();
+  letter.message = std::move(message);
+  for (const PeerId id : ids) letter.to.emplace_back(id, 0);
+}
+
+void Roster::answer(const std::vector<PeerId>& ids, ToPeer message, bool closes) {
+  if (ids.empty()) return;
+  send(ids, std::move(message));
+  for (auto& [id, ticket] : output_.letters.back().to) {
+    Peer& peer = at(id);
+    ticket = peer.entry->ticket;
+    peer.told.clear();
+    if (closes) peer.entry.reset();
+  }
+}
+
 void Roster::dismiss(PeerId id, Failure failure, const std::string& reason) {
-  send(id, Dismissal{at(id).entry->ticket, failure, reason});
-  at(id).entry.reset();
-  at(id).told.clear();
+  answer({id}, Dismissal{0, failure, reason}, true);
 }
 
-void Roster::begin(PeerId id, Begin begin) {
-  begin.ticket = at(id).entry->ticket;
-  at(id).told.clear();
-  send(id, std::move(begin));
+void Roster::begin(const std::vector<PeerId>& ids, Begin begin) {
+  answer(ids, std::move(begin), false);
 }
 
-void Roster::commit(PeerId id, Commit commit) {
-  commit.ticket = at(id).entry->ticket;
-  at(id).last_commit = {commit.ticket, commit.run};
-  at(id).entry.reset();
-  at(id).told.clear();
-  send(id, std::move(commit));
+void Roster::commit(const std::vector<PeerId>& ids, Commit commit) {
+  for (const PeerId id : ids) at(id).last_commit = {at(id).entry->ticket, commit.run};
+  answer(ids, std::move(commit), true);
 }
 
 }  // namespace libatoll::coordinator

@@ -14,6 +14,8 @@ struct Peer {
   Member member;
   bool in_view = false;
   bool was_in_view = false;
+  bool visiting = false;   ///< It is outside the view, and is told what the view would be with it.
+  bool returning = false;  ///< It was removed before, under another id.
   std::optional<Enter> entry;                 ///< Its open request.
   std::pair<Ticket, int> last_commit{0, -1};  ///< With its run.
   std::set<PeerId> told;  ///< Those whose open requests it knows to wait for it.
@@ -26,8 +28,14 @@ struct Peer {
 /// Who is connected, and which of them form the view. Lists of peers are in slot order.
 class Roster {
  public:
-  Roster(Settings settings, Ledger& ledger, Output& output)
-      : settings_(settings), ledger_(ledger), output_(output), epoch_(ledger.epoch_limit) {}
+  /// The ledger's view is there from the start, and its peers are expected back.
+  Roster(Settings settings, Ledger& ledger, Output& output);
+
+  const Settings& settings() const { return settings_; }
+  /// No more peers are to come than `count`, as far as a launcher can tell.
+  bool complete_with(std::size_t count) const {
+    return settings_.launched && static_cast<int>(count) + absent_ >= settings_.peers;
+  }
 
   const std::map<PeerId, Peer>& peers() const { return peers_; }
   bool has(PeerId id) const { return peers_.contains(id); }
@@ -62,8 +70,11 @@ class Roster {
   void evict(PeerId id, Failure failure, const std::string& reason);
   /// Takes a peer out of the view, but keeps its connection.
   void exclude(PeerId id);
-  /// Tells a peer outside the view what the view would be with it.
-  void send_preview(PeerId id);
+  /// Tells a peer outside the view what the view would be with it, and the view of that peer.
+  void introduce(PeerId id);
+  void welcome(PeerId id, bool resumed);
+  /// Tells a peer that has heard of view `heard` what it may have missed.
+  void bring_up_to_date(PeerId id, Epoch heard);
   /// A peer that the first view waits for will never come.
   void expect_one_less() { ++absent_; }
 
@@ -74,7 +85,7 @@ class Roster {
   void publish(const std::vector<PeerId>& newcomers);
   /// Whether some plain collective of the view can never complete.
   bool stale() const { return horizon_.has_value(); }
-  Epoch view_epoch() const { return view_epoch_; }
+  Epoch view_epoch() const { return ledger_.view.epoch; }
   Epoch next_epoch();
 
   /// Tells the view that a peer gave up the collective at `at`, and all that follow.
@@ -85,14 +96,22 @@ class Roster {
   void call_in(const std::vector<PeerId>& waiting, const std::vector<PeerId>& awaited,
                const std::string& what);
 
-  void send(PeerId id, ToPeer message) { output_.messages.emplace_back(id, std::move(message)); }
-  /// Answers a peer's open request, which closes it.
+  void send(PeerId id, ToPeer message) {
+    output_.letters.push_back({{{id, 0}}, std::move(message)});
+  }
+  void send(const std::vector<PeerId>& ids, ToPeer message);
+  void note(bool warning, std::string text) { output_.notes.push_back({warning, std::move(text)}); }
+  /// These answer the open requests of peers. All but the first close them.
+  void begin(const std::vector<PeerId>& ids, Begin begin);
+  void commit(const std::vector<PeerId>& ids, Commit commit);
   void dismiss(PeerId id, Failure failure, const std::string& reason);
-  void begin(PeerId id, Begin begin);
-  void commit(PeerId id, Commit commit);
+  void send_back(PeerId id, Behind behind) { answer({id}, std::move(behind), true); }
 
  private:
-  std::optional<int> choose_slot(const std::string& name) const;
+  std::optional<int> choose_slot(const Hello& hello) const;
+  void answer(const std::vector<PeerId>& ids, ToPeer message, bool closes);
+  void send_preview(PeerId id);
+  std::vector<PeerId> visitors() const;
   void refuse(PeerId id, Failure failure, const std::string& reason);
   void halt(const Halt& halt);
   Position in_current_view(Position at) const;
@@ -104,7 +123,6 @@ class Roster {
   std::map<PeerId, Peer> peers_;
   std::map<int, const Peer*> by_slot_;
   Epoch epoch_;
-  Epoch view_epoch_ = 0;
   std::optional<std::uint64_t> horizon_;  // The view's first collective that cannot complete.
   int absent_ = 0;
   int slots_used_ = 0;

@@ -87,6 +87,10 @@ void Round::vote(PeerId id, const Vote& vote) {
     voter->voted = true;
     return;
   }
+  if (vote.outcome == Outcome::damaged) {
+    voter->fetching = interrupted_ = true;
+    return;
+  }
   if (vote.outcome == Outcome::retry) {
     interrupted_ |= std::exchange(voter->report.on_device, false);
     return;

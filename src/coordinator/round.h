@@ -18,7 +18,7 @@ class Round {
     PeerId id = 0;
     std::string name;
     Report report;
-    bool member = false;    ///< It was in the run before this round.
+    bool member = false;    ///< It holds the state that the round starts from.
     bool fetching = false;  ///< Its own state no longer counts.
     bool present = true;
     bool voted = false;
@@ -26,8 +26,10 @@ class Round {
   };
 
   /// Participants come in slot order.
-  Round(std::vector<Participant> participants, const Progress& progress, bool founding)
-      : participants_(std::move(participants)), progress_(progress), founding_(founding) {}
+  Round(std::vector<Participant> participants, Standing progress, bool founding)
+      : participants_(std::move(participants)),
+        progress_(std::move(progress)),
+        founding_(founding) {}
   virtual ~Round() = default;
 
   /// Those still present.
@@ -39,6 +41,8 @@ class Round {
   virtual std::optional<Begin> attempt(Epoch epoch);
   void vote(PeerId id, const Vote& vote);
   void drop(PeerId id);
+  /// Names a member that takes no part.
+  void leave_out(const std::string& name, const std::string& reason) { rejected_[name] = reason; }
 
   /// Every survivor holds the result of the attempt.
   bool agreed() const;
@@ -52,7 +56,7 @@ class Round {
   Participant* find(PeerId id);
 
   std::vector<Participant> participants_;
-  Progress progress_;
+  Standing progress_;
   bool founding_;
   Epoch epoch_ = 0;
   bool interrupted_ = false;

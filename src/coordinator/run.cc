@@ -11,18 +11,52 @@ namespace {
 
 // How long the last holders of the state wait for a connected peer to ask for it.
 constexpr double kLatecomerSeconds = 60;
+constexpr std::size_t kMostDonors = 8;
 
 }  // namespace
 
+Run::Run(int index, Roster& roster, Ledger& ledger, Output& output)
+    : index_(index),
+      roster_(roster),
+      progress_(ledger.runs.at(index)),
+      output_(output),
+      pacer_(roster.settings().silence) {
+  for (auto* ids :
+       {&progress_.members, &progress_.released, &progress_.dropped, &progress_.refused})
+    std::erase_if(*ids, [&](PeerId id) { return !roster.has(id); });
+}
+
+// One that was released may not have heard so.
+bool Run::is_through_with(PeerId id) const {
+  return progress_.released.contains(id) && !progress_.survivors.contains(id);
+}
+
 bool Run::takes(PeerId id) const {
-  return !released_.contains(id) && (alive() || !dropped_.contains(id));
+  return !progress_.released.contains(id) && (alive() || !progress_.dropped.contains(id));
 }
 
 std::vector<PeerId> Run::awaited() const {
   return roster_.select([this](const Peer& peer) {
     const PeerId id = peer.member.id;
-    return alive() ? members_.contains(id) : peer.in_view && takes(id) && !refused_.contains(id);
+    return alive() ? has_member(id)
+                   : peer.in_view && takes(id) && !progress_.refused.contains(id) &&
+                         !pacer_.has_missed(id);
   });
+}
+
+// A data-parallel peer that comes back is a newcomer, since its optimizer may be a step behind.
+bool Run::holds_state(PeerId id) const {
+  const Standing& holds = report(id).holds;
+  if (has_member(id)) return !holds.run.empty();
+  return alive() && !progress_.lockstep && progress_.is(holds);
+}
+
+bool Run::has_waited(Wait what, double seconds) {
+  if (std::exchange(wait_, what) != what) {
+    expired_ = false;
+    output_.timers.push_back({seconds, index_});
+  }
+  return expired_;
 }
 
 void Run::vote(PeerId id, const Vote& vote) {
@@ -30,8 +64,50 @@ void Run::vote(PeerId id, const Vote& vote) {
 }
 
 void Run::drop(PeerId id) {
-  if (members_.erase(id) > 0) dropped_.insert(id);
+  output_.store |= progress_.members.erase(id) > 0;
+  if (followers_.erase(id) > 0) tell_of_followers();
   if (round_) round_->drop(id);
+}
+
+void Run::withdraw(PeerId id) {
+  if (alive() && !progress_.released.contains(id)) progress_.dropped.insert(id);
+  progress_.survivors.erase(id);
+  drop(id);
+}
+
+void Run::forget(PeerId id) {
+  drop(id);
+  pacer_.forget(id);
+  for (auto* ids : {&progress_.released, &progress_.dropped, &progress_.refused}) ids->erase(id);
+}
+
+void Run::refuse(PeerId id, Failure failure, const std::string& why) {
+  roster_.note(true, fmt::format("refused {}: {}", roster_.name(id), why));
+  roster_.dismiss(id, failure, fmt::format("{} cannot join the run: {}", roster_.name(id), why));
+  progress_.refused.insert(id);
+  drop(id);
+}
+
+// Data-parallel steps are not stored, and they change no membership.
+void Run::recover(const std::map<PeerId, Recap>& recaps) {
+  for (const auto& [id, recap] : recaps) {
+    const Commit& commit = recap.commit;
+    if (has_member(id)) spec_ = recap.spec;
+    if (commit.run != index_ || commit.generation != progress_.generation ||
+        commit.record.number <= progress_.round) {
+      continue;
+    }
+    progress_.last = commit;
+    progress_.round = commit.record.number;
+    progress_.step = commit.record.step;
+    progress_.cursor = commit.record.cursor;
+  }
+  std::erase_if(progress_.members, [&](PeerId id) { return !recaps.contains(id); });
+  if (alive() && !progress_.lockstep) tell_of_followers();
+}
+
+void Run::forget_unheard(PeerId id, Epoch heard) {
+  if (has_member(id) && heard < progress_.last.epoch) withdraw(id);
 }
 
 bool Run::advance(const std::vector<PeerId>& entrants, bool may_begin) {
@@ -47,105 +123,168 @@ bool Run::advance(const std::vector<PeerId>& entrants, bool may_begin) {
     }
     return true;
   }
-  if (entrants.empty()) return false;
-  if (!alive() && progress().begun()) {
-    for (const PeerId id : entrants) turn_away(id);
-    return true;
-  }
-  if (alive() && screen(entrants)) return true;
-
-  const std::set<PeerId> here(entrants.begin(), entrants.end());
-  const auto present = [&](PeerId id) { return here.contains(id); };
-  if (roster_.view().empty() || !std::ranges::all_of(awaited(), present)) return false;
-  if (!alive()) {
-    // Peers that connected a moment after the first view are founders too.
-    if (const auto late = roster_.waiting(); !late.empty()) {
-      roster_.publish(late);
-      return true;
-    }
-    choose_spec(entrants);
-    if (screen(entrants)) return true;
-  } else if (waits_for_latecomers(entrants)) {
+  if (entrants.empty()) {
+    wait_ = Wait::nothing;
     return false;
   }
+  if (repeat_commit(entrants)) return true;
+  if (!alive()) return found(entrants);
+  if (screen(entrants) || send_back(entrants)) return true;
+  if (!gathered(entrants) || waits_for_latecomers(entrants)) return false;
   open_round(entrants);
   return true;
 }
 
-// Fresh weights must never pass for the state of a run that has made progress.
-void Run::turn_away(PeerId id) {
-  const Progress& at = progress();
-  if (at.finished && id > newest_at_finish_) {
-    released_.insert(id);
-    roster_.commit(id, {.run = index_, .record = {at.round, at.step, at.cursor}, .released = true});
-    return;
-  }
-  refused_.insert(id);
-  roster_.dismiss(id, Failure::error,
-                  fmt::format("the run {} round {}, and no peer that holds its model is left. To "
-                              "start over, start a coordinator in a new folder",
-                              at.finished ? "finished with" : "reached", at.round));
-}
-
-void Run::choose_spec(const std::vector<PeerId>& entrants) {
-  std::map<Spec, int> counts;
-  for (const PeerId id : entrants) ++counts[report(id).spec];
-  spec_ = report(*std::ranges::max_element(entrants, {}, [&](PeerId id) {
-            return counts[report(id).spec];
-          })).spec;
-}
-
-// Refuses newcomers whose model or settings differ from the run's, and says if there were any.
-bool Run::screen(const std::vector<PeerId>& entrants) {
+// A peer that missed the last commit still holds its result, even if it was removed meanwhile.
+bool Run::repeat_commit(const std::vector<PeerId>& entrants) {
+  const Epoch last = progress_.last.epoch;
   bool any = false;
   for (const PeerId id : entrants) {
-    if (members_.contains(id)) continue;
-    if (const auto why = difference(report(id).spec, spec_)) {
-      output_.notes.push_back({true, fmt::format("refused {}: {}", roster_.name(id), *why)});
-      roster_.dismiss(id, Failure::mismatch,
-                      fmt::format("{} cannot join the run: {}", roster_.name(id), *why));
-      refused_.insert(id);
-      any = true;
-    }
+    const Report& one = report(id);
+    if (one.heard >= last) continue;
+    if (progress_.lockstep ? !progress_.survivors.contains(id) : one.voted != last) continue;
+    Commit commit = progress_.last;
+    commit.released = finished() || progress_.released.contains(id);
+    (commit.released ? progress_.released : progress_.members).insert(id);
+    if (spec_.empty()) spec_ = one.spec;
+    roster_.commit({id}, std::move(commit));
+    output_.store = any = true;
   }
   return any;
 }
 
-bool Run::waits_for_latecomers(const std::vector<PeerId>& entrants) {
-  if (patience_ == Patience::spent ||
-      !std::ranges::all_of(members_, [this](PeerId id) { return report(id).leaving; })) {
-    return false;
+// Refuses newcomers whose model, settings or history differ from the run's, and says if any did.
+bool Run::screen(const std::vector<PeerId>& entrants) {
+  bool any = false;
+  for (const PeerId id : entrants) {
+    const Report& one = report(id);
+    if (one.spec.empty()) continue;
+    const bool holds = !one.holds.run.empty() && !has_member(id);
+    if (const auto why = difference(one.spec, spec_)) {
+      refuse(id, Failure::mismatch, *why);
+    } else if (holds && one.holds.run != progress_.run) {
+      refuse(id, Failure::refused,
+             fmt::format("its checkpoint is of run {}, and this is run {}. To go on from it, start "
+                         "the run anew with this peer among its founders; to join, give it "
+                         "another folder",
+                         one.holds.run, progress_.run));
+    } else if (holds && one.holds.round > progress_.round) {
+      refuse(id, Failure::refused,
+             fmt::format("its state is of round {}, ahead of the run's round {}. To go on from it, "
+                         "start all peers anew; to join, move its checkpoints away",
+                         one.holds.round, progress_.round));
+    } else {
+      continue;
+    }
+    any = true;
   }
+  return any;
+}
+
+bool Run::all_are_leaving() const {
+  return std::ranges::all_of(progress_.members, [this](PeerId id) {
+    return roster_.at(id).wants(Purpose::train) && report(id).leaving;
+  });
+}
+
+void Run::tell_of_followers() {
+  std::vector<PeerId> members(progress_.members.begin(), progress_.members.end());
+  std::erase_if(members, [this](PeerId id) { return !roster_.has(id); });
+  roster_.send(members, Followers{{followers_.begin(), followers_.end()}});
+}
+
+// Followers start at different members, so that many can join at once.
+bool Run::send_back(const std::vector<PeerId>& entrants) {
+  bool any = false;
+  for (const PeerId id : entrants) {
+    const Report& one = report(id);
+    if (!one.follows || has_member(id) || holds_state(id) || one.caught_up == progress_.round ||
+        all_are_leaving()) {
+      continue;
+    }
+    pacer_.note(id, one);
+    std::vector<PeerId> donors = roster_.select(
+        [this](const Peer& peer) { return peer.in_view && has_member(peer.member.id); });
+    if (donors.empty()) continue;
+    std::ranges::rotate(donors, donors.begin() + static_cast<std::ptrdiff_t>(id % donors.size()));
+    donors.resize(std::min(donors.size(), kMostDonors));
+    followers_.insert(id);
+    tell_of_followers();
+    roster_.send_back(id, {0, progress_.generation, progress_.round, std::move(donors)});
+    any = true;
+  }
+  return any;
+}
+
+// Whether all members are here, or the round has waited long enough for the rest.
+bool Run::gathered(const std::vector<PeerId>& entrants) {
+  std::vector<const Report*> ready;
+  std::set<PeerId> absent = progress_.members;
+  for (const PeerId id : entrants) {
+    absent.erase(id);
+    if (holds_state(id)) ready.push_back(&report(id));
+  }
+  if (absent.empty()) return true;
+
+  const std::vector<PeerId> missing(absent.begin(), absent.end());
+  if (wait_ != Wait::answers) {
+    const auto clock = pacer_.clock(ready, ready.size() + missing.size());
+    if (!clock) return false;
+    constexpr std::array kWaits{Wait::leaver, Wait::quorum, Wait::urgency};
+    if (!has_waited(kWaits.at(static_cast<std::size_t>(clock->reason)), clock->seconds))
+      return false;
+    roster_.send(missing, CallIn{progress_.round});
+  }
+  const std::optional<double> time = pacer_.time_to_answer(ready, missing);
+  return has_waited(Wait::answers, time.value_or(0)) && time;
+}
+
+// One that is fetching the state is waited for until it has it.
+bool Run::waits_for_latecomers(const std::vector<PeerId>& entrants) {
+  if (closing_ || !all_are_leaving()) return false;
   const auto late = roster_.select([&](const Peer& peer) {
     const PeerId id = peer.member.id;
-    return !released_.contains(id) && !dropped_.contains(id) && !refused_.contains(id) &&
-           std::ranges::find(entrants, id) == entrants.end() && !peer.entry;
+    return !peer.entry && !progress_.released.contains(id) && !progress_.dropped.contains(id) &&
+           !progress_.refused.contains(id) && std::ranges::find(entrants, id) == entrants.end();
   });
   if (late.empty()) return false;
-  if (std::exchange(patience_, Patience::running) == Patience::unused) {
-    output_.timers.push_back({kLatecomerSeconds, index_});
-    output_.notes.push_back({true, fmt::format("the run ends; waiting up to {:g} s for {} to fetch "
-                                               "the final model",
-                                               kLatecomerSeconds, roster_.name(late.front()))});
+  if (wait_ != Wait::latecomers) {
+    const std::string text =
+        fmt::format("the run ends; waiting up to {:g} s for {} to fetch the final model",
+                    kLatecomerSeconds, roster_.name(late.front()));
+    roster_.note(true, text);
+    roster_.send(entrants.front(), Notice{text});
   }
-  return true;
+  return !has_waited(Wait::latecomers, kLatecomerSeconds) ||
+         std::ranges::any_of(late, [this](PeerId id) { return followers_.contains(id); });
 }
 
 void Run::open_round(const std::vector<PeerId>& entrants) {
-  lockstep_ = report(entrants.front()).lockstep.on;
-  const bool open_to_all = !lockstep_ || std::ranges::all_of(members_, [this](PeerId id) {
+  const bool founding = !alive();
+  const bool lockstep = progress_.lockstep = report(entrants.front()).lockstep.on;
+  const bool open_to_all = !lockstep || std::ranges::all_of(progress_.members, [this](PeerId id) {
     return LockstepRound::admits_newcomers(report(id));
   });
+  const std::size_t followers = followers_.size();
+  std::set<PeerId> absent = progress_.members;
   std::vector<Round::Participant> participants;
   for (const PeerId id : entrants) {
-    if (!open_to_all && !members_.contains(id)) continue;
+    if (!open_to_all && !has_member(id)) continue;
+    absent.erase(id);
+    followers_.erase(id);
+    pacer_.note(id, report(id));
     roster_.at(id).entry->report.spec.clear();
-    participants.push_back({id, roster_.name(id), report(id), members_.contains(id)});
+    participants.push_back({id, roster_.name(id), report(id), holds_state(id)});
   }
-  const bool founding = !alive();
-  round_ = lockstep_
-               ? std::make_unique<LockstepRound>(std::move(participants), progress(), founding)
-               : std::make_unique<Round>(std::move(participants), progress(), founding);
+  if (followers_.size() != followers) tell_of_followers();
+  round_ = lockstep ? std::make_unique<LockstepRound>(std::move(participants), progress_, founding)
+                    : std::make_unique<Round>(std::move(participants), progress_, founding);
+  for (const PeerId id : absent) {
+    round_->leave_out(roster_.name(id), pacer_.note_miss(id));
+    roster_.send(id, Followers{});
+    progress_.members.erase(id);
+  }
+  wait_ = Wait::nothing;
 }
 
 void Run::attempt() {
@@ -153,79 +292,94 @@ void Run::attempt() {
   for (const auto* one : round_->survivors()) ids.push_back(one->id);
   const std::optional<Begin> begin = round_->attempt(roster_.next_epoch());
   if (!begin) {
-    const char* reason = round_->founding()
-                             ? "the model's parameters hold NaN or infinity before any training"
-                             : "every peer that held the run's model was lost";
+    const bool founding = round_->founding();
     round_.reset();
     for (const PeerId id : ids) {
       drop(id);
-      roster_.dismiss(id, Failure::error, reason);
+      roster_.dismiss(id, founding ? Failure::error : Failure::again,
+                      "the model's parameters hold NaN or infinity before any training");
     }
     return;
   }
   std::vector<PeerId> newcomers = roster_.waiting();
   newcomers.insert(newcomers.end(), ids.begin(), ids.end());
   roster_.refresh(newcomers);
-  for (const PeerId id : begin->participants) roster_.begin(id, *begin);
+  roster_.begin(begin->participants, *begin);
 }
 
-void Run::commit() {
-  const std::unique_ptr<const Round> last = std::move(round_);
-  const Round& round = *last;
+// A peer that skipped steps ends its loop a round before the others end theirs. So a leaver stays
+// until they have gone past the point where it left, and those that end there hold the same bits.
+void Run::choose_members(const Round& round, bool counted) {
   const auto survivors = round.survivors();
-  const Record record = round.record();
-
-  // A peer that skipped steps ends its loop a round before the others end theirs. So a leaver stays
-  // until they have gone past the point where it left, and those that end there hold the same bits.
   std::optional<std::int64_t> slowest;
   for (const auto* one : survivors) {
     if (one->report.leaving || !one->member) continue;
     slowest = std::min(slowest.value_or(one->report.cursor), one->report.cursor);
   }
+  closing_ = counted && !progress_.lockstep && survivors.size() > 1 &&
+             std::ranges::all_of(survivors, [](auto* one) { return one->report.leaving; });
+
   bool reached_end = false;
+  progress_.members.clear();
+  progress_.survivors.clear();
   for (const auto* one : survivors) {
     const Report& report = one->report;
-    if (report.leaving &&
-        !(slowest && (report.unsure || (report.patient && report.cursor >= *slowest)))) {
-      members_.erase(one->id);
-      released_.insert(one->id);
-      reached_end |= !report.stopped;
-    } else {
-      members_.insert(one->id);
-    }
+    const bool stays =
+        !report.leaving || closing_ ||
+        (slowest && (report.unsure || (report.patient && report.cursor >= *slowest)));
+    (stays ? progress_.members : progress_.released).insert(one->id);
+    progress_.survivors.insert(one->id);
+    progress_.dropped.erase(one->id);
+    reached_end |= !stays && !report.stopped;
+    if (one->weight > 0) pacer_.note_contribution(one->id);
   }
+  progress_.finished = progress_.members.empty() && reached_end;
+  if (finished()) progress_.newest_at_finish = roster_.peers().rbegin()->first;
+}
 
-  std::vector<PeerId> eligible;
-  for (const auto* one : survivors) {
-    if (members_.empty() || members_.contains(one->id)) eligible.push_back(one->id);
+void Run::commit() {
+  const std::unique_ptr<const Round> round = std::move(round_);
+  const Record record = round->record();
+  const bool counted = record.number > progress_.round;
+  const std::set<PeerId> earlier = progress_.members;
+  choose_members(*round, counted);
+  // A data-parallel step must not wait for a disk. After a restart, its peers tell of it.
+  output_.store |=
+      !progress_.lockstep || !counted || !progress_.begun() || earlier != progress_.members;
+  progress_.round = record.number;
+  progress_.step = record.step;
+  progress_.cursor = record.cursor;
+
+  std::vector<PeerId> staying;
+  std::vector<PeerId> released;
+  for (const auto* one : round->survivors())
+    (has_member(one->id) ? staying : released).push_back(one->id);
+  const std::vector<PeerId>& eligible = staying.empty() ? released : staying;
+  const auto leader = std::ranges::find(eligible, progress_.last.leader);
+  progress_.last = {.epoch = round->epoch(),
+                    .run = index_,
+                    .id = progress_.run,
+                    .generation = progress_.generation,
+                    .record = record,
+                    .counted = counted,
+                    .leader = leader != eligible.end() ? *leader : eligible.front(),
+                    .lineup = round->lineup()};
+
+  const std::size_t peers = staying.size() + released.size();
+  if (round->founding()) {
+    roster_.note(false, fmt::format("the run starts, with {} peers", peers));
+  } else if (counted && !progress_.lockstep) {
+    roster_.note(false, fmt::format("round {} committed at step {}, from {} of {} peers",
+                                    record.number, record.step, record.contributors.size(), peers));
   }
-  if (std::ranges::find(eligible, leader_) == eligible.end()) leader_ = eligible.front();
-
-  const bool counted = record.number > progress().round;
-  if (round.founding()) {
-    output_.notes.push_back(
-        {false, fmt::format("the run starts, with {} peers", survivors.size())});
-  } else if (counted && !lockstep_) {
-    output_.notes.push_back(
-        {false, fmt::format("round {} committed at step {}, from {} of {} peers", record.number,
-                            record.step, record.contributors.size(), survivors.size())});
-  }
-  // A data-parallel step must not wait for a disk. It is enough to know that the run has begun.
-  output_.store |= !lockstep_ || !progress().begun() || members_.empty();
-  progress() = {record.number, record.step, record.cursor, members_.empty() && reached_end};
-  patience_ = Patience::unused;
-  if (finished()) newest_at_finish_ = roster_.peers().rbegin()->first;
-
   roster_.refresh();
-  const Lineup lineup = round.lineup();
-  for (const auto* one : survivors) {
-    roster_.commit(one->id, {.epoch = round.epoch(),
-                             .run = index_,
-                             .record = record,
-                             .counted = counted,
-                             .leader = leader_,
-                             .released = !members_.contains(one->id),
-                             .lineup = lineup});
+  Commit news = progress_.last;
+  roster_.commit(staying, news);
+  news.released = true;
+  roster_.commit(released, std::move(news));
+  if (!followers_.empty()) {
+    roster_.send(released, Followers{});
+    if (earlier != progress_.members) tell_of_followers();
   }
 }
 

@@ -4,61 +4,93 @@
 #include <set>
 #include <vector>
 
+#include "coordinator/pacer.h"
 #include "coordinator/roster.h"
 #include "coordinator/round.h"
 
 namespace libatoll::coordinator {
 
 /// One training run: who holds its state, and when a round starts. Its members may be fewer than
-/// the view, since a peer can finish early and stay connected.
+/// the view, since a peer can finish early or fall behind, and stay connected.
 class Run {
  public:
-  Run(int index, Roster& roster, Ledger& ledger, Output& output)
-      : index_(index), roster_(roster), ledger_(ledger), output_(output) {}
+  Run(int index, Roster& roster, Ledger& ledger, Output& output);
 
   /// Somebody holds its state.
-  bool alive() const { return !members_.empty() || round_; }
-  bool finished() const { return progress().finished; }
+  bool alive() const { return !progress_.members.empty() || round_; }
+  bool finished() const { return progress_.finished; }
   bool open() const { return round_ != nullptr; }
-  bool has_member(PeerId id) const { return members_.contains(id); }
+  bool has_member(PeerId id) const { return progress_.members.contains(id); }
+  bool has_follower(PeerId id) const { return followers_.contains(id); }
+  bool is_through_with(PeerId id) const;
   /// Whether a peer that asks to train means this run, if it means no earlier one.
   bool takes(PeerId id) const;
   /// Whose requests the next round needs.
   std::vector<PeerId> awaited() const;
 
   void vote(PeerId id, const Vote& vote);
-  /// For a peer that disconnects or withdraws.
-  void drop(PeerId id);
-  void on_timer() { patience_ = Patience::spent; }
+  void withdraw(PeerId id);
+  /// For a peer that has disconnected.
+  void forget(PeerId id);
+  void on_timer() { expired_ = true; }
   /// `entrants` have an open request for this run. Returns whether anything happened.
   bool advance(const std::vector<PeerId>& entrants, bool may_begin);
 
- private:
-  Progress& progress() const { return ledger_.runs.at(index_); }
-  const Report& report(PeerId id) const { return roster_.at(id).entry->report; }
+  /// After a restart: learns what only the peers know.
+  void recover(const std::map<PeerId, Recap>& recaps);
+  /// A peer that withdraws does not know that it is a member, if it never heard the last commit.
+  void forget_unheard(PeerId id, Epoch heard);
 
+ private:
+  // What the run's one timer is for.
+  enum class Wait : std::uint8_t {
+    nothing,
+    any_holder,
+    newer_holders,
+    latecomers,
+    leaver,
+    quorum,
+    urgency,
+    answers
+  };
+
+  const Report& report(PeerId id) const { return roster_.at(id).entry->report; }
+  bool holds_state(PeerId id) const;
+  /// Starts the timer unless it runs for this already, and says whether it has expired.
+  bool has_waited(Wait what, double seconds);
+  void drop(PeerId id);
+  void refuse(PeerId id, Failure failure, const std::string& why);
+
+  // With no member. See run_founding.cc.
+  bool found(const std::vector<PeerId>& entrants);
   void turn_away(PeerId id);
-  bool screen(const std::vector<PeerId>& entrants);
+  bool await_any_holder(const std::vector<PeerId>& entrants);
+  bool resume(const std::vector<PeerId>& entrants, const std::vector<PeerId>& holders);
   void choose_spec(const std::vector<PeerId>& entrants);
+
+  bool repeat_commit(const std::vector<PeerId>& entrants);
+  bool screen(const std::vector<PeerId>& entrants);
+  bool send_back(const std::vector<PeerId>& entrants);
+  bool gathered(const std::vector<PeerId>& entrants);
   bool waits_for_latecomers(const std::vector<PeerId>& entrants);
+  bool all_are_leaving() const;
+  void tell_of_followers();
   void open_round(const std::vector<PeerId>& entrants);
   void attempt();
+  void choose_members(const Round& round, bool counted);
   void commit();
 
   int index_;
   Roster& roster_;
-  Ledger& ledger_;
+  Progress& progress_;
   Output& output_;
 
   Spec spec_;
-  std::set<PeerId> members_;
-  std::set<PeerId> released_;  // They left in good order.
-  std::set<PeerId> dropped_;   // They left by an error.
-  std::set<PeerId> refused_;
-  PeerId leader_ = 0;
-  PeerId newest_at_finish_ = 0;
-  enum class Patience { unused, running, spent } patience_ = Patience::unused;
-  bool lockstep_ = false;
+  Pacer pacer_;
+  std::set<PeerId> followers_;
+  Wait wait_ = Wait::nothing;
+  bool expired_ = false;
+  bool closing_ = false;  // The next round only compares the final states.
   std::unique_ptr<Round> round_;
 };
 

@@ -13,6 +13,8 @@ namespace libatoll::coordinator {
 
 struct ServerOptions {
   std::string folder;  ///< With none, nothing is stored.
+  /// Optional: holds all in place of the folder, which still gets the invite.
+  std::shared_ptr<Shelf> shelf;
   /// Port 0 keeps the folder's port, or takes a free one.
   net::Address listen;
   /// What the invite names, in place of the machine's own addresses.
@@ -22,6 +24,9 @@ struct ServerOptions {
   std::vector<std::string> names;
   /// Runs on the loop if the folder cannot be written, after every peer has been told.
   std::function<void(const std::string& reason)> on_failure;
+  /// Runs on the loop once the shelf has thrown Deposed, and the server has closed its port and its
+  /// connections. It must not destroy the server.
+  std::function<void(const std::string& reason)> on_deposed;
 };
 
 /// Runs a Machine on an Env: checks invites, stores decisions, and only then sends them. It belongs
@@ -32,37 +37,60 @@ class Server {
   Server(net::Env& env, ServerOptions options);
 
   const Invite& invite() const { return invite_; }
-  std::string invite_path() const { return store_.invite_path(); }
+  std::string invite_path() const { return options_.folder + '/' + kInviteFile; }
   const Ledger& ledger() const { return machine_->ledger(); }
 
-  void on_process_ended(const std::string& name) { carry_out(machine_->on_process_ended(name)); }
+  void on_process_ended(const std::string& name);
+  /// Adds these to the invite, in place of the last such, and tells the peers.
+  void set_standbys(const std::vector<net::Address>& standbys);
   /// Runs `task` as soon as nobody is connected.
   void when_idle(net::Task task);
 
  private:
+  // Connections are numbered as they come.
+  using Call = std::uint64_t;
   struct Connection {
     std::shared_ptr<net::Channel> channel;
     std::unique_ptr<net::Pending> deadline;  // Set until it has shown a valid invite.
-    bool admitted = false;
+    PeerId peer = 0;                         // Set from then on.
   };
 
+  void start_machine(Ledger ledger);
+  void watch_clock();
+  bool has_slept();
+  void close_all();
+
   void accept(std::unique_ptr<net::Stream> stream);
-  void receive(PeerId id, const net::Frame& frame);
-  void greet(PeerId id, Hello hello);
-  void drop(PeerId id, const std::string& reason);
-  void send_last(PeerId id, const Dismissal& dismissal);
-  void carry_out(const Output& output);
+  void receive(Call call, const net::Frame& frame);
+  void greet(Call call, Hello hello);
+  void drop(Call call, const std::string& reason);
+  void send_last(Call call, const Dismissal& dismissal);
+  void send_addresses(Call call);
+
+  void carry_out(Output output);
+  void flush();
+  bool guard(const std::function<void()>& store);
+  void announce(const Output& output);
 
   net::Env& env_;
   ServerOptions options_;
-  DirectoryStore store_;
+  Store store_;
   Invite invite_;
+  std::size_t own_addresses_ = 0;  // The first of the invite's.
   std::unique_ptr<Machine> machine_;
-  std::map<PeerId, Connection> connections_;
-  std::set<PeerId> strangers_;
+  std::vector<std::string> ended_;
+
+  std::map<Call, Connection> connections_;
+  std::map<PeerId, Call> calls_;
+  std::set<Call> strangers_;
+  Call last_call_ = 0;
+
+  std::vector<Output> unstored_;  // One write serves all events that came together.
+  std::unique_ptr<net::Pending> flushing_;
   std::map<int, std::unique_ptr<net::Pending>> timers_;
+  std::unique_ptr<net::Pending> ticking_;
+  net::Duration awake_at_{};
   net::Task on_idle_;
-  PeerId last_id_ = 0;
   std::unique_ptr<net::Listener> listener_;  // Null after a failure.
 };
 

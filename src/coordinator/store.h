@@ -1,10 +1,12 @@
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <string>
 
 #include "coordinator/invite.h"
 #include "coordinator/ledger.h"
+#include "coordinator/shelf.h"
 #include "net/env.h"
 
 namespace libatoll::coordinator {
@@ -15,12 +17,17 @@ struct Seat {
   std::uint16_t port = 0;
 };
 
-/// A coordinator's folder: coordinator.json (the seat), ledger.json and owner.invite. A load gives
-/// nothing if the file is not there. All calls throw Error, naming the file. With no folder,
+inline constexpr const char* kInviteFile = "owner.invite";
+
+/// The files of a folder. Null if its name is empty.
+std::shared_ptr<Shelf> folder_shelf(net::Env& env, const std::string& folder);
+
+/// What a coordinator keeps: coordinator.json (the seat), ledger.json and owner.invite. A load
+/// gives nothing if it is not there. All calls throw Error, naming the place. With no shelf,
 /// nothing is kept.
-class DirectoryStore {
+class Store {
  public:
-  DirectoryStore(net::Env& env, std::string folder) : env_(env), folder_(std::move(folder)) {}
+  explicit Store(std::shared_ptr<Shelf> shelf) : shelf_(std::move(shelf)) {}
 
   std::optional<Seat> load_seat() const;
   std::optional<Ledger> load_ledger() const;
@@ -30,13 +37,8 @@ class DirectoryStore {
   void save(const Ledger& ledger);
   void save(const Invite& invite);
 
-  std::string invite_path() const { return path_of("/owner.invite"); }
-
  private:
-  std::string path_of(const char* file) const { return folder_.empty() ? "" : folder_ + file; }
-
-  net::Env& env_;
-  std::string folder_;
+  std::shared_ptr<Shelf> shelf_;
 };
 
 }  // namespace libatoll::coordinator

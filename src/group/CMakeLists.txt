@@ -2,4 +2,4 @@ target_sources(atoll PRIVATE
   array_reduction.cc arrays.cc broadcasting.cc calls.cc choice.cc collectives.cc connect.cc
   description.cc device_collectives.cc device_links.cc direct_reduce.cc dispatcher.cc gathering.cc
   group.cc handle.cc mailbox.cc message.cc opening.cc parcel.cc port.cc reducing.cc relay.cc
-  session.cc session_halts.cc spawn.cc staging.cc team.cc transfer.cc trees.cc wire.cc)
+  session.cc session_halts.cc session_joining.cc spawn.cc staging.cc team.cc transfer.cc trees.cc wire.cc)

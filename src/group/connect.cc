@@ -130,12 +130,13 @@ std::shared_ptr<Session> join(const std::shared_ptr<net::RealEnv>& env, SessionO
       !session.advertise) {
     session.listen.host = "127.0.0.1";
   }
-  auto local = options.shared_memory ? std::make_unique<engines::LocalPort>(*env) : nullptr;
-  return Session::open(env, std::move(session), std::move(local));
+  if (options.shared_memory)
+    session.local_port = [env] { return std::make_unique<engines::LocalPort>(*env); };
+  return Session::open(env, std::move(session));
 }
 
 std::shared_ptr<Session> run_alone(SessionOptions session) {
-  return Session::open(std::make_shared<net::RealEnv>(), std::move(session), nullptr);
+  return Session::open(std::make_shared<net::RealEnv>(), std::move(session));
 }
 
 std::shared_ptr<Session> join_by_invite(const std::string& invite, const ConnectOptions& options,

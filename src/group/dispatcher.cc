@@ -170,6 +170,11 @@ void Dispatcher::submit(std::shared_ptr<Job> job, bool will_wait) {
   }
 }
 
+void Dispatcher::wake() {
+  const Lock lock(mutex_);
+  if (vacant()) rouse();
+}
+
 void Dispatcher::wait(Job& job, bool interruptible) {
   const ScopedValue waiting(patient, !interruptible);
   ++job.waiters;

@@ -27,6 +27,8 @@ class Dispatcher {
   void give();
 
   void submit(std::shared_ptr<Job> job, bool will_wait);
+  /// The mailbox has become busy.
+  void wake();
   /// Returns once the job is done, or throws if the wait is interrupted.
   void wait(Job& job, bool interruptible);
   /// For the driver.

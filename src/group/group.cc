@@ -56,6 +56,18 @@ Session::Decision await_decision(Session& session, bool first) {
   return decision;
 }
 
+void await_healing(Session& session) {
+  session.enter(Purpose::heal);
+  try {
+    do {
+      session.await_view();
+    } while (session.view().epoch == 0);
+  } catch (...) {
+    session.withdraw();
+    throw;
+  }
+}
+
 }  // namespace
 
 Group::Group(std::shared_ptr<Session> session, std::shared_ptr<Team> team)
@@ -157,14 +169,14 @@ void Group::heal() {
   const Session::Turn turn(*session_);
   if (in_atomic())
     throw Error("heal() cannot be called inside an atomic block, which heals by itself");
-  session_->poll();
-  if (!session_->adopt_view() || session_->view().epoch == 0) {
-    session_->enter(Purpose::heal);
+  for (bool healed = false; !healed;) {
     try {
-      session_->await_view();
-    } catch (...) {
-      session_->withdraw();
-      throw;
+      session_->poll();
+      if (!session_->adopt_view() || session_->view().epoch == 0) await_healing(*session_);
+      healed = true;
+    } catch (const Removed&) {
+      session_->rejoin();
+      healed = session_->view().epoch != 0;
     }
   }
   session_->mailbox().restart();

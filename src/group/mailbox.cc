@@ -35,6 +35,11 @@ void Mailbox::post(std::shared_ptr<Job> job) {
   ++unfinished_;
 }
 
+Errand* Mailbox::set_errand(Errand* errand) {
+  const std::lock_guard lock(errand_mutex_);
+  return errand_.exchange(errand);
+}
+
 void Mailbox::finish(const std::shared_ptr<Job>& job, std::exception_ptr error) {
   --unfinished_;
   ++finished_;
@@ -102,6 +107,11 @@ bool Mailbox::receive(PeerId id, Correspondent& peer, bool dig) {
 }
 
 void Mailbox::take(PeerId from, const net::Header& header, const std::byte* payload) {
+  if (header.kind == net::Kind::state) {
+    const std::lock_guard lock(errand_mutex_);
+    if (errand_ != nullptr) errand_.load()->take(from, header, {payload, header.bytes});
+    return;
+  }
   Correspondent& peer = peers_[from];
   if (peer.inbox.empty() || peer.inbox.back().complete()) {
     peer.inbox.emplace_back(header);
@@ -204,6 +214,10 @@ bool Mailbox::pump(bool exchanging, bool stalled) {
   const std::size_t finished = finished_;
   admit();
   bool any = false;
+  if (errand_is_due) {
+    const std::lock_guard lock(errand_mutex_);
+    any = errand_ != nullptr && errand_.load()->pump(!exchanging);
+  }
   for (auto& [id, peer] : peers_) {
     if (peer.outbox.empty() && peer.asking.empty() && peer.inbox.empty()) continue;
     // Read first: its last frames come before it.
@@ -244,6 +258,7 @@ std::string Mailbox::awaited() const {
 }
 
 void Mailbox::fail_all(const std::exception_ptr& error) {
+  errand_is_due = false;
   std::unique_lock lock(mutex_);
   const auto jobs = std::exchange(posted_, {});
   lock.unlock();

@@ -11,6 +11,18 @@ namespace libatoll {
 
 class Session;
 
+/// Frames of a run's state, which travel beside all else as messages do.
+class Errand {
+ public:
+  /// Says whether anything moved. `dig` is for Port::deliver.
+  virtual bool pump(bool dig) = 0;
+  virtual void take(coordinator::PeerId from, const net::Header& header,
+                    std::span<const std::byte> payload) = 0;
+
+ protected:
+  ~Errand() = default;
+};
+
 /// A peer's sends and receives. They advance whenever the session is driven, whatever for.
 ///
 /// A message normally waits in its link, so a sender waits for a slow receiver. It is taken in
@@ -24,7 +36,12 @@ class Mailbox {
   explicit Mailbox(Session& session) : session_(session) {}
 
   void post(std::shared_ptr<Job> job);
-  bool busy() const { return unfinished_ > 0; }
+  bool busy() const { return unfinished_ > 0 || (errand_is_due && errand_ != nullptr); }
+
+  /// For any thread. Gives the last errand, which is not used again.
+  Errand* set_errand(Errand* errand);
+  /// While this is so, which any thread may say, the mailbox is busy with its errand.
+  std::atomic<bool> errand_is_due = false;
 
   /// Addresses what was posted, by the current view.
   void admit();
@@ -70,6 +87,8 @@ class Mailbox {
   std::optional<net::Duration> deadline_;
   std::size_t finished_ = 0;
 
+  std::recursive_mutex errand_mutex_;  // Held while it is in use.
+  std::atomic<Errand*> errand_ = nullptr;
   std::atomic<int> unfinished_ = 0;
   std::mutex mutex_;  // Guards posted_.
   std::vector<std::shared_ptr<Job>> posted_;

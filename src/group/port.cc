@@ -5,6 +5,14 @@
 
 namespace libatoll {
 
+namespace {
+
+bool is_mail(const net::Header& header) {
+  return header.kind == net::Kind::message || header.kind == net::Kind::state;
+}
+
+}  // namespace
+
 net::Frame copy_of(const net::Header& header, const std::byte* payload) {
   net::Frame frame(header.bytes);
   frame.header() = header;
@@ -18,7 +26,7 @@ const net::Header* Port::peek(const std::byte** payload) {
     return &aside_.front().header();
   }
   const net::Header* header = nullptr;
-  while ((header = link_->peek(payload)) != nullptr && header->kind == net::Kind::message) {
+  while ((header = link_->peek(payload)) != nullptr && is_mail(*header)) {
     deliver(0, false);
   }
   return header;
@@ -29,7 +37,7 @@ void Port::release() { aside_.empty() ? link_->release() : aside_.pop_front(); }
 bool Port::deliver(coordinator::Epoch view, bool dig) {
   const std::byte* payload = nullptr;
   while (const net::Header* header = link_->peek(&payload)) {
-    if (header->kind == net::Kind::message) {
+    if (is_mail(*header)) {
       mailbox_.take(peer_, *header, payload);
       link_->release();
       return true;

@@ -5,9 +5,6 @@
 #include "atoll/error.h"
 #include "base/log.h"
 #include "base/overloaded.h"
-#include "coordinator/client.h"
-#include "engines/open_engine.h"
-#include "engines/stream/local_port.h"
 
 namespace libatoll {
 
@@ -40,34 +37,27 @@ Session::Turn::Turn(Session& session, bool orderly) : floor_(session), session_(
   session.mailbox_.admit();
 }
 
-std::shared_ptr<Session> Session::open(std::shared_ptr<net::Env> env, SessionOptions options,
-                                       std::unique_ptr<engines::LocalPort> local) {
+std::shared_ptr<Session> Session::open(std::shared_ptr<net::Env> env, SessionOptions options) {
   // A forked child has none of the threads that the destructor would wait for.
   std::shared_ptr<Session> session(new Session(std::move(env), std::move(options)),
                                    [](Session* made) {
                                      if (!made->options_.forked()) delete made;
                                    });
-  session->start(std::move(local));
+  session->start();
   return session;
 }
 
-void Session::start(std::unique_ptr<engines::LocalPort> local) {
+void Session::start() {
   if (options_.invite) {
-    const net::Identity identity = env_->make_identity();
-    engine_ = engines::open_engine(options_.engine,
-                                   {*env_, identity, options_.listen, std::move(local),
-                                    [this](const Broken& broken) { line_->send(broken); }});
-    engine_name_ = engine_->name();
-    Hello hello{.name = options_.name, .contact = engine_->contact(options_.advertise)};
-    hello.contact.engine = engine_name_;
-    line_ = std::make_unique<Client>(*env_, identity, *options_.invite, std::move(hello),
-                                     options_.patience,
-                                     std::bind_front(&engines::Engine::observe, engine_.get()));
-    env_->start();
+    connect(std::nullopt);
   } else {
     line_ = make_private_line(env_->random_hex(8), options_.name);
   }
-  await_view();
+  try {
+    await_view();
+  } catch (const Removed&) {
+    rejoin();
+  }
   const std::size_t share = std::max<std::size_t>(usable_cores() / everyone_->local_size, 1);
   pool_ = std::make_unique<ThreadPool>(options_.threads > 0 ? options_.threads : share);
 }
@@ -82,7 +72,7 @@ void Session::close() {
   closing_ = true;
   env_->bell().ring();
   const std::lock_guard floor(floor_);
-  if (!line_ || std::exchange(left_, true)) return;
+  if (!line_ || left_.exchange(true)) return;
   dispatcher_.stop();
 
   // Goodbye comes first, so that the links' closing is not taken for a fault. Both waits are
@@ -137,15 +127,32 @@ void Session::poll() {
 
 void Session::take(ToPeer message) {
   std::visit(Overloaded{
-                 [&](Welcome& welcome) { welcome_ = std::move(welcome); },
+                 [&](Welcome& welcome) {
+                   // Other threads may be reading a name that stays.
+                   if (welcome.name == welcome_.name && welcome.slot == welcome_.slot) {
+                     welcome_.id = welcome.id;
+                   } else {
+                     welcome_ = std::move(welcome);
+                   }
+                 },
                  [&](View& view) { next_view_ = std::move(view); },
-                 [&](Halt& halt) { halts_.push_back(std::move(halt)); },
+                 [&](Halt& halt) {
+                   // A coordinator that has restarted tells of losses again.
+                   const auto same = [&](const Halt& one) {
+                     return one.peer == halt.peer && one.cause <= Cause::left;
+                   };
+                   if (halt.cause > Cause::left || std::ranges::none_of(halts_, same))
+                     halts_.push_back(std::move(halt));
+                 },
+                 [&](Followers& followers) { followers_ = std::move(followers.peers); },
+                 [](Notice& notice) { log::warning("{}", notice.text); },
                  [&](Dismissal& dismissal) {
                    if (dismissal.ticket == 0) removal_ = dismissal;
                    decide(dismissal.ticket, dismissal);
                  },
-                 [&](Probe&) {},
-                 [&](auto& decision) { decide(decision.ticket, decision); },
+                 [&](auto& other) {
+                   if constexpr (requires { other.ticket; }) decide(other.ticket, other);
+                 },
              },
              message);
 }
@@ -163,6 +170,7 @@ void Session::wait(std::uint32_t seen, net::Duration limit) {
 
 void Session::check_bounds(net::Duration now, const std::function<std::string()>& awaited) const {
   if (bounds.cancelled != nullptr && *bounds.cancelled) throw Error("the call was cancelled");
+  if (bounds.check != nullptr) (*bounds.check)();
   if (bounds.deadline && now >= *bounds.deadline) {
     throw Timeout(log::printable(fmt::format(
         "the call timed out waiting for {}; call heal() on every peer to go on", awaited())));
@@ -225,7 +233,12 @@ bool Session::adopt_view() {
     followed_.erase(member.id);
   }
 
+  std::erase_if(ports_, [&](const auto& one) {
+    return !members.contains(one.first) && one.second.link().closed();
+  });
+
   view_ = *std::exchange(next_view_, std::nullopt);
+  if (view_.epoch != 0) outside_since_.reset();
   sequence_ = 0;
   for (auto& [id, dealings] : dealings_) dealings.collectives = 0;
   abandoned_ = false;
@@ -295,6 +308,8 @@ void Session::raise(const Dismissal& dismissal) {
       throw Refused(reason);
     case Failure::timeout:
       throw Timeout(reason);
+    case Failure::removed:
+      throw Removed(reason);
     default:
       throw Error(reason);
   }

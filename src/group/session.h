@@ -11,6 +11,7 @@
 #include <variant>
 #include <vector>
 
+#include "atoll/error.h"
 #include "base/thread_pool.h"
 #include "coordinator/invite.h"
 #include "coordinator/line.h"
@@ -45,6 +46,8 @@ struct SessionOptions {
   std::size_t threads = 0;
   /// Whether calls may run on a thread of their own. The simulator has none.
   bool background = true;
+  /// Makes the port for shared memory, if there is to be one.
+  std::function<std::unique_ptr<engines::LocalPort>()> local_port;
   /// Where checkpoints go. Null is this machine's file system.
   std::shared_ptr<net::Files> files;
   /// Let go when the session closes.
@@ -53,12 +56,19 @@ struct SessionOptions {
   std::function<bool()> forked = [] { return false; };
 };
 
+/// The coordinator has removed this peer, and would take it back.
+class Removed : public Error {
+ public:
+  using Error::Error;
+};
+
 /// One peer's side of a run: its line to the coordinator, its engine, and what it knows of the
 /// view. The loop only queues messages. They take effect in poll(), on the thread that the
 /// Dispatcher lets drive. Unless they say otherwise, calls are for that thread.
 class Session {
  public:
-  using Decision = std::variant<coordinator::Begin, coordinator::Commit, coordinator::Dismissal>;
+  using Decision = std::variant<coordinator::Begin, coordinator::Commit, coordinator::Dismissal,
+                                coordinator::Behind>;
 
   static constexpr net::Duration kInterruptPeriod = std::chrono::milliseconds(100);
 
@@ -85,15 +95,19 @@ class Session {
     Session& session_;
   };
 
-  /// Starts the Env, and returns once there is a view. `local` may be null.
-  static std::shared_ptr<Session> open(std::shared_ptr<net::Env> env, SessionOptions options,
-                                       std::unique_ptr<engines::LocalPort> local);
+  /// Starts the Env, and returns once there is a view.
+  static std::shared_ptr<Session> open(std::shared_ptr<net::Env> env, SessionOptions options);
   ~Session();
 
   void close();
   bool closed() const { return closing_; }
   /// Throws in a forked child.
   void check_process() const;
+
+  /// After Removed: connects as a new peer with the same name, outside the view. Subgroups and
+  /// messages end. Throws once that has got nowhere for the session's patience.
+  void rejoin();
+  bool has_coordinator() const { return line_->connected(); }
 
   net::Env& env() const { return *env_; }
   ThreadPool& pool() { return *pool_; }
@@ -137,6 +151,7 @@ class Session {
   struct Bounds {
     std::optional<net::Duration> deadline;
     const std::atomic<bool>* cancelled = nullptr;
+    const std::function<void()>* check = nullptr;
   } bounds;
 
   // Plain collectives.
@@ -150,6 +165,8 @@ class Session {
   /// Moves to the newest view, and says whether there was one.
   bool adopt_view();
   void await_view();
+  /// Outside the view: waits for a link to each member, so that no round fails for want of one.
+  void await_links();
   /// Throws if this peer is outside the view.
   void require_membership() const;
   /// The same, after it has adopted the newest.
@@ -179,8 +196,13 @@ class Session {
   void withdraw(int run = -1);
   [[noreturn]] static void raise(const coordinator::Dismissal& dismissal);
 
+  /// Whether a round waits for this peer's next step, or it is out of the run. Very cheap.
+  bool called_in() const { return called_in_ || left_ || line_->closed(); }
+  const std::vector<coordinator::PeerId>& followers() const { return followers_; }
+
   /// A peer is in one run at a time.
   std::atomic<bool> in_run = false;
+  int runs_passed = 0;
 
   /// The attempt at an atomic block that is under way. The rest belongs to its thread.
   struct Block {
@@ -193,7 +215,10 @@ class Session {
   Session(std::shared_ptr<net::Env> env, SessionOptions options)
       : env_(std::move(env)), options_(std::move(options)) {}
 
-  void start(std::unique_ptr<engines::LocalPort> local);
+  void start();
+  void connect(std::optional<int> former_slot);
+  void observe(const coordinator::ToPeer& message);
+  void forget_all();
   void wait(std::uint32_t seen, net::Duration limit);
   void disconnect();
   void take(coordinator::ToPeer message);
@@ -214,7 +239,7 @@ class Session {
 
   std::recursive_mutex floor_;
   std::atomic<bool> closing_ = false;
-  bool left_ = false;
+  std::atomic<bool> left_ = false;
   Dispatcher dispatcher_{*this, options_.background};
   Mailbox mailbox_{*this};
   const std::shared_ptr<Team> everyone_ = std::make_shared<Team>();
@@ -237,6 +262,10 @@ class Session {
   coordinator::Ticket withdrawal_ = 0;  // Until it is confirmed, being called in is old news.
   std::optional<Decision> decision_;
   std::optional<coordinator::Dismissal> removal_;
+
+  std::atomic<bool> called_in_ = false;
+  std::vector<coordinator::PeerId> followers_;
+  std::optional<net::Duration> outside_since_;
 };
 
 }  // namespace libatoll

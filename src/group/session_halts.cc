@@ -113,8 +113,8 @@ void Session::require_view() {
 void Session::require_membership() const {
   if (view_.epoch == 0) {
     throw Error(was_in_view_
-                    ? "this peer is out of the view since its atomic block failed; call "
-                      "heal() on every peer to bring it back"
+                    ? "this peer is out of the view, since its atomic block failed or it was "
+                      "removed; call heal() on every peer to bring it back"
                     : "this peer connected while the others were training, and has no part "
                       "in collectives until it joins them with DiLoCo or calls heal()");
   }

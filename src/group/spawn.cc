@@ -87,9 +87,9 @@ void be_peer(const std::function<void(Group&)>& program, SessionOptions options,
   std::optional<Group> group;  // It leaves only once its error is on record.
   try {
     auto env = std::make_shared<net::RealEnv>();
-    auto local = std::make_unique<engines::LocalPort>(*env);
+    options.local_port = [env] { return std::make_unique<engines::LocalPort>(*env); };
     options.check_interrupt = [&crew] { crew.check(); };
-    crew.enlist(group.emplace(Session::open(env, std::move(options), std::move(local))));
+    crew.enlist(group.emplace(Session::open(env, std::move(options))));
     program(*group);
   } catch (const PeerLost&) {
     crew.fail(std::current_exception(), true);

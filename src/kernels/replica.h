@@ -110,6 +110,8 @@ class Replica {
 
   /// Names the bits of the shared model and the momentum. apply() computes it in its own pass.
   virtual std::uint64_t fingerprint() = 0;
+  /// Computes that anew from memory, and says whether it is what it was.
+  virtual bool verify() = 0;
 
   /// The shared model and the momentum as one run of bytes, the same on every peer.
   virtual std::size_t state_bytes() const = 0;

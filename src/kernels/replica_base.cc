@@ -79,6 +79,12 @@ std::uint64_t ReplicaBase::fingerprint() {
   return sum;
 }
 
+bool ReplicaBase::verify() {
+  const std::uint64_t known = fingerprint();
+  forget_digests();
+  return fingerprint() == known;
+}
+
 Magnitude ReplicaBase::peak_of_slices(
     const Chunk& chunk, const std::function<Magnitude(std::size_t, std::size_t)>& visit) {
   const std::size_t blocks = chunk.end - chunk.first;

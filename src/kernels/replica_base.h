@@ -25,6 +25,7 @@ class ReplicaBase : public Replica {
   void receive(std::size_t chunk, const std::byte* wire) final;
   bool result_is_safe() final;
   std::uint64_t fingerprint() final;
+  bool verify() final;
 
  protected:
   ReplicaBase(Layout layout, ThreadPool& pool);
@@ -38,6 +39,7 @@ class ReplicaBase : public Replica {
   virtual void close_result(std::size_t chunk) = 0;
   /// One for each chunk, up to date.
   virtual std::span<const Digests> digests() = 0;
+  virtual void forget_digests() = 0;
 
   /// Splits a chunk among the threads, and returns the largest result of visit(first, end).
   Magnitude peak_of_slices(const Chunk& chunk,

@@ -106,8 +106,9 @@ class Env {
  public:
   virtual ~Env() = default;
 
+  /// It may start again after stop(), without what had been posted by then.
   virtual void start() = 0;
-  /// Returns when no callback runs or ever will.
+  /// Returns when no callback runs.
   virtual void stop() = 0;
 
   virtual Duration now() const = 0;

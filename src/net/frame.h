@@ -14,7 +14,7 @@ namespace libatoll::net {
 static_assert(std::endian::native == std::endian::little, "frames are little-endian");
 
 /// `piece` and `end` stay between the two ends of a Bundle, where a kind has only the lowest byte.
-enum class Kind : std::uint32_t { heartbeat, text, collective, round, message, piece, end };
+enum class Kind : std::uint32_t { heartbeat, text, collective, round, message, state, piece, end };
 
 /// What every frame starts with. It is the same in all protocol versions, so that peers of two
 /// versions can tell each other so.

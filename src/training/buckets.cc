@@ -60,6 +60,7 @@ void Buckets::arrange(const std::vector<std::uint32_t>& order) {
       start = offset;
     }
     buckets_.back().tensors.push_back(index);
+    buckets_.back().given += slot.gradient ? 1 : 0;
     slot.bucket = buckets_.size() - 1;
     slot.offset = offset;
     offset += slot.like.bytes();

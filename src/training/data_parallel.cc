@@ -39,7 +39,7 @@ void raise_if(const std::exception_ptr& error) {
 class DataParallel::Stepper final : public training::Member {
  public:
   Stepper(DataParallel* run, Group group, Model model, DataParallelOptions options)
-      : Member(std::move(group), options.weight),
+      : Member(std::move(group), options.weight, options.checkpoint),
         run_(run),
         options_(std::move(options)),
         tensors_(std::move(model)),
@@ -49,18 +49,17 @@ class DataParallel::Stepper final : public training::Member {
 
   void join() override {
     const Session::Turn turn(session_);
+    holds_ = saver_.load(tensors_, options_).value_or(Standing{});
+    if (!holds_.run.empty()) capture_buffers();
+    age_ = holds_.round;
+    steps_ = holds_.step;
+    cursor_ = holds_.cursor;
     Report joining = report(false);
-    joining.lockstep.on = true;
-    joining.spec = {{"the strategy", "DataParallel"},
-                    {"compression", std::string(to_string(options_.compression))}};
-    tensors_.describe(joining.spec);
-    joining.spec.insert(joining.spec.end(),
-                        {{"bucket_bytes", fmt::to_string(buckets_->bucket_bytes())},
-                         {"sparse", fmt::format("[{}]", fmt::join(options_.sparse, ", "))}});
+    joining.lockstep = {.on = true, .age = age_};
     joining.lockstep.finite = !first_not_finite();
     round(joining);
-    steps_ = record_.step;
-    age_ = met_at_ = record_.number;
+    take_place();
+    if (state_ == State::member) saver_.restore_own(holds_);
   }
 
   void locate_buffers(std::vector<TensorView> buffers) {
@@ -102,9 +101,13 @@ class DataParallel::Stepper final : public training::Member {
     require_member();
     note_step();
     ++steps_;
-    if (!std::exchange(unreported_, false) || !options_.on_round) return;
-    const ScopedValue calling(in_callback_, true);
-    options_.on_round(*run_);
+    if (std::exchange(unreported_, false) && options_.on_round) {
+      const ScopedValue calling(in_callback_, true);
+      options_.on_round(*run_);
+    }
+    stepped_at_ = cursor_;
+    if (saver_.due()) save(false);
+    heed_termination();
   }
 
   void finish() override {
@@ -115,9 +118,17 @@ class DataParallel::Stepper final : public training::Member {
     leaving.unsure = !leaving.stopped;
     leaving.fingerprint = fingerprint();
     leaving.lockstep = {.on = true, .age = age_, .finite = !first_not_finite()};
-    while (state_ == State::member) record(round(leaving), 0);
+    while (state_ == State::member) {
+      record(round(leaving), 0);
+      if (!std::exchange(replaced_, false)) continue;
+      take_place();
+      leaving.fingerprint = fingerprint();
+      leaving.lockstep.age = age_;
+    }
     buckets_.reset();
     require_finite();
+    stepped_at_ = age_ == record_.number ? std::max(leaving.cursor, stepped_at_) : stepped_at_;
+    save(true);
   }
 
   void abandon() override {
@@ -133,6 +144,42 @@ class DataParallel::Stepper final : public training::Member {
   }
 
  private:
+  Spec spec() const {
+    Spec spec{{"the strategy", "DataParallel"},
+              {"compression", std::string(to_string(options_.compression))}};
+    tensors_.describe(spec);
+    spec.insert(spec.end(), {{"bucket_bytes", fmt::to_string(buckets_->bucket_bytes())},
+                             {"sparse", fmt::format("[{}]", fmt::join(options_.sparse, ", "))}});
+    return spec;
+  }
+
+  // Its model is now the one of the last commit.
+  void take_place() {
+    steps_ = record_.step;
+    stepped_at_ = record_.cursor;
+    age_ = met_at_ = record_.number;
+    replaced_ = false;
+  }
+
+  void save(bool last) override {
+    if (options_.checkpoint.folder.empty() || replaced_) return;
+    const Session::Turn turn(session_);
+    saver_.save({holds_.run, holds_.generation, age_, steps_, stepped_at_}, tensors_, options_,
+                last);
+  }
+
+  void restate(Report& report, Occasion occasion) override {
+    report.holds = {holds_.run, holds_.generation, age_, steps_, report.cursor};
+    if (attempted_) report.lockstep.holds_result_of = 0;
+    if (state_ != State::joining && occasion != Occasion::rejoined && !replaced_) return;
+    report.spec = spec();
+    report.lockstep.meets = true;
+    if (replaced_) report.holds = {};
+    // Holders whose buckets are in different orders are no replicas yet.
+    if (!report.holds.run.empty())
+      report.fingerprint = hash(std::as_bytes(std::span{buckets_->order()}), fingerprint());
+  }
+
   std::optional<std::size_t> first_not_finite() {
     const std::vector<TensorView> trained = tensors_.with(Role::trained);
     for (std::size_t i = 0; i < trained.size(); ++i) {
@@ -257,12 +304,14 @@ class DataParallel::Stepper final : public training::Member {
     return peak_ <= largest / static_cast<double>(2 * weights.size());
   }
 
-  Ballot attempt(Wire& wire, const Begin& begin) {
+  Ballot attempt(Wire& wire, const Begin& begin) override {
+    attempted_ = true;
     if (begin.donor != 0) {
+      replaced_ |= std::ranges::count(begin.fetchers, session_.self().id) > 0;
       if (state_ != State::joining) tensors_.locate();
       std::vector<std::uint32_t> order = buckets_->order();
       if (training::hand_over(wire, begin, tensors_, options_, order)) {
-        if (state_ == State::joining) buckets_->arrange(order);
+        if (order != buckets_->order()) buckets_->arrange(order);
         tensors_.locate();
         capture_buffers();
       }
@@ -283,7 +332,7 @@ class DataParallel::Stepper final : public training::Member {
   }
 
   Result round(const Report& report) {
-    Result result = agree(report, std::bind_front(&Stepper::attempt, this));
+    Result result = agree(report);
     if (!accept(result.commit) || report.leaving) return result;
     const Lineup& next = result.commit.lineup;
     if (next.trainers != lineup_.trainers) {
@@ -300,7 +349,6 @@ class DataParallel::Stepper final : public training::Member {
     ahead_.clear();
     Report step = report(false);
     step.has_work = true;
-    step.steps = steps_ + 1 - record_.step;
     step.cursor -= looping_ ? 1 : 0;
     step.on_device = session_.devices().wanted(buckets_->place());
     std::ranges::set_union(lineup_.buffers, changed_, std::back_inserter(step.changed_buffers));
@@ -317,17 +365,28 @@ class DataParallel::Stepper final : public training::Member {
       step.lockstep.finite = !first_not_finite();
     }
     if (!arranged_) step.lockstep.order = buckets_->order_seen();
+    attempted_ = stale_ = false;
     while (true) {
+      step.steps = steps_ + 1 - record_.step;
       Result result = round(step);
       if (result.commit.counted) return result;
       step.lockstep.holds_result_of = 0;
       step.fingerprint = 0;  // As the newcomers say.
+      if (!std::exchange(replaced_, false) || age_ == record_.number) continue;
+
+      // The run has gone on without this peer, whose gradients are of an older model.
+      take_place();
+      stale_ = true;
+      step.usable = false;
+      step.lockstep.age = age_;
+      step.cursor = record_.cursor;
+      cursor_ = record_.cursor + (looping_ ? 1 : 0);
     }
   }
 
   Averaged apply(const Result& result, const std::string& settings, net::Duration start) {
     const Lineup& lineup = result.commit.lineup;
-    if (settings != lineup.settings) {
+    if (settings != lineup.settings && !stale_) {
       throw Mismatch(log::printable(fmt::format(
           "{} is not in step with the run: it has {}, where the run has {}. Every peer must make "
           "the "
@@ -367,8 +426,12 @@ class DataParallel::Stepper final : public training::Member {
   std::int64_t age_ = 0;         // The last round that its model has been through.
   std::int64_t met_at_ = 0;      // Its age when it joined.
   std::int64_t last_pass_ = -1;  // Of the loop, in which there was a round.
+  std::int64_t stepped_at_ = 0;  // The pass after the optimizer's last step.
   bool arranged_ = false;
   bool unreported_ = false;
+  bool replaced_ = false;   // Its model has been overwritten since the last commit, or partly.
+  bool attempted_ = false;  // So the exchange that ran ahead is undone.
+  bool stale_ = false;
 
   // The open step. Its jobs write the last four.
   std::vector<std::shared_ptr<Job>> ahead_;

@@ -4,7 +4,10 @@
 
 #include <cmath>
 
+#include "base/log.h"
 #include "base/scope.h"
+#include "training/donor.h"
+#include "training/follower.h"
 #include "training/member.h"
 #include "training/shared_model.h"
 
@@ -25,7 +28,17 @@ DiLoCoOptions checked(DiLoCoOptions o) {
           "outer_momentum must be at least 0 and below 1", o.outer_momentum);
   require(o.outer_warmup.value_or(0) >= 0, "outer_warmup must be at least 0",
           static_cast<double>(o.outer_warmup.value_or(0)));
+  require(o.quorum.value_or(1) >= 1, "quorum must be at least 1", o.quorum.value_or(1));
+  const double grace = o.grace.seconds().value_or(0);
+  require(grace >= 0 && grace <= 1e9, "grace must be at least 0 seconds and finite", grace);
+  if (o.quorum && !o.grace.limited())
+    throw std::invalid_argument("quorum has no effect on rounds that wait for every peer");
   return o;
+}
+
+std::string describe(const Grace& grace) {
+  if (!grace.limited()) return "none";
+  return grace.seconds() ? fmt::format("{:g} s", *grace.seconds()) : "auto";
 }
 
 }  // namespace
@@ -34,12 +47,13 @@ DiLoCoOptions checked(DiLoCoOptions o) {
 class DiLoCo::Trainer final : public training::Member {
  public:
   Trainer(DiLoCo* run, Group group, Model model, DiLoCoOptions options)
-      : Member(std::move(group), options.weight),
+      : Member(std::move(group), options.weight, options.checkpoint),
         run_(run),
         options_(checked(std::move(options))),
         warmup_(options_.outer_warmup.value_or((kWarmupSteps - 1) / options_.sync_every + 1)) {
     const Session::Turn turn(session_);
     model_.emplace(std::move(model), options_, session_);
+    holds_ = saver_.load(*model_).value_or(Standing{});
   }
 
   void join() override { round(false); }
@@ -47,12 +61,19 @@ class DiLoCo::Trainer final : public training::Member {
   void step() {
     require_member();
     note_step();
-    if (++steps_ == options_.sync_every) round(false);
+    if (++steps_ == options_.sync_every || session_.called_in()) round(false);
+    heed_termination();
   }
 
   void finish() override {
     while (state_ == State::member) round(true);
+    save(true);
     model_.reset();
+  }
+
+  void abandon() override {
+    Member::abandon();
+    donor_.reset();
   }
 
   void swap_shared(bool in) {
@@ -60,7 +81,7 @@ class DiLoCo::Trainer final : public training::Member {
       throw Error(in ? "shared() cannot be nested" : "the shared model is not swapped in");
     const Session::Turn turn(session_);
     // Once the peer has left in good order, its tensors are the shared model.
-    if (model_) in ? model_->swap_in() : model_->swap_out();
+    if (model_) in ? model_->swap_in(!session_.followers().empty()) : model_->swap_out();
     swapped_ = in;
   }
 
@@ -86,7 +107,9 @@ class DiLoCo::Trainer final : public training::Member {
               {"outer_lr", fmt::to_string(options_.outer_lr)},
               {"outer_momentum", fmt::to_string(options_.outer_momentum)},
               {"outer_warmup", fmt::to_string(warmup_)},
-              {"compression", std::string(to_string(options_.compression))}};
+              {"compression", std::string(to_string(options_.compression))},
+              {"quorum", options_.quorum ? fmt::to_string(*options_.quorum) : "half"},
+              {"grace", describe(options_.grace)}};
     model_->describe(spec);
     return spec;
   }
@@ -95,13 +118,16 @@ class DiLoCo::Trainer final : public training::Member {
     const bool joining = state_ == State::joining;
     if (!joining) model_->locate();  // This may log.
     Report report = Member::report(leaving);
-    report.fingerprint = model_->fingerprint();
     report.on_device = model_->wants_nccl();
-    if (joining) {
-      report.spec = spec();
-      report.usable = model_->usable();
-      return report;
-    }
+    if (steps_ > 0)
+      step_seconds_ =
+          net::seconds(session_.env().now() - committed_at_) / static_cast<double>(steps_);
+    report.pace = {options_.grace.limited(), options_.quorum.value_or(0), options_.grace.seconds(),
+                   step_seconds_, step_seconds_ * static_cast<double>(options_.sync_every)};
+    if (joining) return report;
+    if (leaving || saver_.due()) model_->verify();
+    report.urgent = leaving && report.stopped &&
+                    (options_.grace.limited() || training::Termination::requested());
     report.changed_buffers = model_->collect();
     report.has_work = steps_ > 0 || !report.changed_buffers.empty() || model_->parameters_moved();
     report.full = steps_ == options_.sync_every;
@@ -112,13 +138,68 @@ class DiLoCo::Trainer final : public training::Member {
     return report;
   }
 
-  Ballot attempt(Wire& wire, const Begin& begin) {
-    // Momentum sized for a whole round would carry a short one too far.
-    const kernels::OuterStep step{.plain = !begin.full || begin.number <= warmup_,
-                                  .lr = static_cast<float>(options_.outer_lr),
-                                  .momentum = static_cast<float>(options_.outer_momentum),
-                                  .look_ahead = true};
-    return model_->attempt(wire, begin, step);
+  void restate(Report& report, Occasion occasion) override {
+    if (state_ == State::joining || occasion != Occasion::first || session_.called_in())
+      report.spec = spec();
+    report.usable = model_->usable();
+    report.follows = session_.engine() != nullptr && session_.engine()->name() == "stream" &&
+                     (!follower_ || !follower_->gave_up()) &&
+                     model_->replica().state_bytes() > training::Follower::kSmallState;
+    report.caught_up = follower_ ? follower_->complete_at() : -1;
+    // A state that is partly another's must equal nobody's.
+    report.fingerprint = model_->spoiled() ? session_.self().id : model_->fingerprint();
+    report.holds = model_->spoiled() ? Standing{} : holds_;
+  }
+
+  void save(bool last) override {
+    if (options_.checkpoint.folder.empty()) return;
+    const Session::Turn turn(session_);
+    if (model_->verify()) saver_.save(holds_, *model_, last);
+  }
+
+  kernels::OuterStep outer_step(bool plain) const {
+    return {.plain = plain,
+            .lr = static_cast<float>(options_.outer_lr),
+            .momentum = static_cast<float>(options_.outer_momentum),
+            .look_ahead = true};
+  }
+
+  // Momentum sized for a whole round would carry a short one too far.
+  Ballot attempt(Wire& wire, const Begin& begin) override {
+    if (std::ranges::count(begin.fetchers, session_.self().id) > 0) follower_.reset();
+    return model_->attempt(wire, begin, outer_step(!begin.full || begin.number <= warmup_));
+  }
+
+  void catch_up(const Behind& behind) override {
+    if (!follower_) {
+      const bool of_use = !holds_.run.empty() && !model_->spoiled();
+      follower_.emplace(session_, *model_, outer_step(false),
+                        of_use && holds_.generation == behind.generation ? holds_.round : -1);
+    }
+    follower_->catch_up(behind);
+  }
+
+  // A peer that was called in, or that missed a round, goes on from where the others are.
+  void apply(const Result& result, std::int64_t from_round, bool leaving) {
+    const Commit& commit = result.commit;
+    const bool missed = from_round + (commit.counted ? 1 : 0) != record_.number;
+    if (missed && steps_ > 0) {
+      log::warning("{} missed round {}, so its {} steps for that round are dropped",
+                   session_.self().name, from_round + 1, steps_);
+    }
+    if (!leaving && (missed || steps_ < options_.sync_every))
+      cursor_ = std::max(cursor_, record_.cursor);
+    steps_ = 0;
+    model_->commit(commit.counted);
+    fingerprint_ = model_->fingerprint();
+    committed_at_ = session_.env().now();
+    follower_.reset();
+    if (state_ != State::member) {
+      donor_.reset();
+    } else if (!donor_) {
+      donor_.emplace(session_, *model_, holds_.round);
+    }
+    if (result.own_update_bad) model_->repair();
   }
 
   void round(bool leaving) {
@@ -127,28 +208,38 @@ class DiLoCo::Trainer final : public training::Member {
     Result result;
     try {
       const Session::Turn turn(session_);
-      result = agree(standing(leaving), std::bind_front(&Trainer::attempt, this));
-      if (!accept(result.commit)) return model_.reset();
-      steps_ = 0;
-      model_->commit();
-      fingerprint_ = model_->fingerprint();
-      if (result.own_update_bad) model_->repair();
+      const std::int64_t from_round = holds_.round;
+      const bool joining = state_ == State::joining;
+      result = agree(standing(leaving));
+      if (!accept(result.commit)) {
+        if (!holds_.run.empty() && !model_->spoiled()) model_->commit(false);
+        return model_.reset();
+      }
+      apply(result, from_round, leaving);
+      if (joining) saver_.restore_own(holds_);
       record(result, net::seconds(session_.env().now() - start));
     } catch (...) {
       abandon();
       throw;
     }
 
-    if (!result.commit.counted || !options_.on_round) return;
-    const ScopedValue calling(in_callback_, true);
-    options_.on_round(*run_);
+    if (!result.commit.counted) return;
+    if (options_.on_round) {
+      const ScopedValue calling(in_callback_, true);
+      options_.on_round(*run_);
+    }
+    if (!leaving && state_ == State::member && saver_.due()) save(false);
   }
 
   DiLoCo* run_;
   DiLoCoOptions options_;
   std::int64_t warmup_;
   std::optional<training::SharedModel> model_;  // Freed on leaving.
-  std::int64_t steps_ = 0;                      // Since the last commit.
+  std::optional<training::Donor> donor_;        // While it is a member.
+  std::optional<training::Follower> follower_;  // While it catches up.
+  net::Duration committed_at_{};
+  double step_seconds_ = 0;
+  std::int64_t steps_ = 0;  // Since the last commit.
   bool left_once_ = false;
   bool swapped_ = false;
   std::atomic<std::uint64_t> fingerprint_ = 0;

@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "base/log.h"
+#include "base/scope.h"
 
 namespace libatoll::training {
 namespace {
@@ -22,8 +23,11 @@ void require(bool valid, std::string_view rule, double value) {
   if (!valid) throw std::invalid_argument(fmt::format("{}, and it is {}", rule, value));
 }
 
-Member::Member(Group group, double weight)
-    : group_(std::move(group)), session_(group_.session()), weight_(weight) {
+Member::Member(Group group, double weight, CheckpointOptions checkpoint)
+    : group_(std::move(group)),
+      session_(group_.session()),
+      saver_(session_, std::move(checkpoint)),
+      weight_(weight) {
   require(weight >= 0 && std::isfinite(weight), "weight must be at least 0 and finite", weight);
   group_.require_whole("train");
   if (session_.in_run) {
@@ -53,10 +57,21 @@ void Member::note_step() {
   stepped_ = true;
 }
 
+void Member::heed_termination() {
+  if (has_loop_ || !termination_ || !Termination::requested()) return;
+  finish();
+  Termination::conclude();
+}
+
+void Member::stand_down() {
+  state_ = State::left;
+  session_.in_run = false;
+  termination_.reset();
+}
+
 void Member::abandon() {
   if (state_ == State::member || state_ == State::joining) {
-    state_ = State::left;
-    session_.in_run = false;
+    stand_down();
     leader_ = false;
     if (!session_.options().forked()) session_.withdraw(index_);
   }
@@ -65,8 +80,9 @@ void Member::abandon() {
 std::optional<std::int64_t> Member::next_step(std::int64_t total) {
   require(total >= 0, "the number of steps must be at least 0", static_cast<double>(total));
   has_loop_ = true;
+  saver_.end_pass();
   finished_ = state_ == State::too_late || cursor_ >= total;
-  looping_ = !finished_ && !stopped_ && state_ == State::member;
+  looping_ = !finished_ && !stopping() && state_ == State::member;
   // Gradient accumulation makes passes with no step too, but not so many.
   if (looping_ ? ++idle_passes_ == kMostIdlePasses : idle_passes_ > 1 && !stepped_) {
     log::warning(
@@ -90,24 +106,73 @@ void Member::log(const std::string& key, double value) {
 
 Report Member::report(bool leaving) {
   Report report{.run = index_, .cursor = cursor_, .weight = weight_, .leaving = leaving};
-  report.stopped = stopped_ && !finished_;
+  report.stopped = stopping() && !finished_;
+  report.passed = session_.runs_passed;
+  report.patience = net::seconds(session_.options().patience);
   if (state_ == State::joining) return report;
   const std::lock_guard lock(mutex_);
   for (const auto& [key, mean] : std::exchange(metrics_, {})) report.metrics[key] = mean.value;
   return report;
 }
 
-// A peer that has voted keeps its inputs and its result until the coordinator decides.
-Member::Result Member::agree(Report report,
-                             const std::function<Ballot(Wire&, const Begin&)>& attempt) {
+Member::Result Member::agree(Report report) {
+  // A process that is about to be killed cannot wait long for a coordinator.
+  const std::function<void()> check = [this, heard = session_.env().now()]() mutable {
+    const net::Duration now = session_.env().now();
+    if (!Termination::requested() || session_.has_coordinator()) heard = now;
+    if (net::seconds(now - heard) > session_.self().silence)
+      throw Timeout("this peer got SIGTERM, and cannot reach the coordinator to leave the run");
+  };
+  Session::Bounds bounds = session_.bounds;
+  bounds.check = &check;
+  const ScopedValue bounded(session_.bounds, bounds);
+
+  try {
+    return persist(report);
+  } catch (const Error&) {
+    try {
+      if (state_ == State::member) save(true);
+    } catch (const std::exception& error) {
+      log::warning("{}", error.what());
+    }
+    throw;
+  }
+}
+
+Member::Result Member::persist(Report& report) {
   Result result;
-  session_.enter(Purpose::train, std::move(report));
+  report.heard = heard_;
+  for (Occasion occasion = Occasion::first;; occasion = std::max(occasion, Occasion::again)) {
+    try {
+      session_.await_links();
+      report.voted = voted_;
+      restate(report, occasion);
+      session_.enter(Purpose::train, report);
+      if (decide(result)) return result;
+    } catch (const Removed&) {
+      session_.rejoin();
+      occasion = Occasion::rejoined;
+    }
+  }
+}
+
+// Says whether the request ended in a commit. A peer that has voted keeps its inputs and its result
+// until a coordinator has decided.
+bool Member::decide(Result& result) {
   while (true) {
     Session::Decision decision = session_.await_decision();
-    if (const auto* dismissal = std::get_if<Dismissal>(&decision)) Session::raise(*dismissal);
     if (auto* commit = std::get_if<Commit>(&decision)) {
       result.commit = std::move(*commit);
-      return result;
+      return true;
+    }
+    if (const auto* dismissal = std::get_if<Dismissal>(&decision)) {
+      if (dismissal->failure != Failure::again) Session::raise(*dismissal);
+      return false;
+    }
+    voted_ = 0;
+    if (const auto* behind = std::get_if<Behind>(&decision)) {
+      catch_up(*behind);
+      return false;
     }
 
     const Begin& begin = std::get<Begin>(decision);
@@ -115,6 +180,7 @@ Member::Result Member::agree(Report report,
     try {
       auto [outcome, reason] = attempt(wire, begin);
       result.own_update_bad |= outcome == Outcome::rejected;
+      if (outcome == Outcome::ok) voted_ = begin.epoch;
       session_.vote(begin.epoch, outcome, std::move(reason));
     } catch (const DeviceLinks::Failed& failure) {
       session_.vote(begin.epoch, Outcome::retry);
@@ -127,20 +193,32 @@ Member::Result Member::agree(Report report,
 }
 
 bool Member::accept(const Commit& commit) {
-  if (state_ == State::joining) cursor_ = commit.record.cursor;
+  const bool joining = state_ == State::joining;
+  if (joining) cursor_ = commit.record.cursor;
   index_ = commit.run;
   record_ = commit.record;
-  if (commit.epoch == 0) {
+  heard_ = commit.epoch;
+  if (commit.released) session_.runs_passed = commit.run + 1;
+  if (joining) {
+    const std::lock_guard lock(mutex_);
+    id_ = commit.id;
+  }
+  if (commit.epoch == 0 && joining) {
     state_ = State::too_late;
     finished_ = true;
     log::warning(
-        "the run finished at step {} before this peer came, so it takes no steps and keeps "
-        "its own model. To train again, start a coordinator in a new folder",
-        record_.step);
+        "the run finished at step {} before this peer came, so it takes no steps and keeps {}. To "
+        "train again, start a coordinator in a new folder",
+        record_.step,
+        holds_.run.empty() ? "its own model"
+                           : fmt::format("its checkpoint's model, of step {}", holds_.step));
     return false;
   }
-  state_ = commit.released ? State::left : State::member;
-  session_.in_run = !commit.released;
+  holds_ = {commit.id, commit.generation, record_.number, record_.step, record_.cursor};
+  state_ = State::member;
+  session_.in_run = true;
+  if (joining) termination_.emplace();
+  if (commit.released) stand_down();
   leader_ = commit.leader == session_.self().id;
   for (const auto& [name, reason] : record_.rejected) {
     if (leader_ || name == session_.self().name) {
@@ -155,7 +233,7 @@ void Member::record(const Result& result, double seconds) {
   {
     const std::lock_guard lock(mutex_);
     last_round_ = Round{record_.number,  record_.step, record_.contributors, record_.rejected,
-                        record_.metrics, seconds,      result.bytes_sent};
+                        record_.metrics, seconds,      result.bytes_sent,    holds_.generation};
   }
   empty_rounds_ = record_.contributors.empty() ? empty_rounds_ + 1 : 0;
   if (empty_rounds_ == 0) return;

@@ -6,6 +6,8 @@
 #include "atoll/run.h"
 #include "base/running_mean.h"
 #include "group/wire.h"
+#include "training/saver.h"
+#include "training/termination.h"
 
 namespace libatoll::training {
 
@@ -37,17 +39,29 @@ class Member {
   };
   enum class State { joining, member, too_late, left };
 
-  Member(Group group, double weight);
+  Member(Group group, double weight, CheckpointOptions checkpoint);
 
   /// Throws Error unless this peer may train, or do `what`, from where it is called.
   void require_member() const;
   virtual void require_own_turn(std::string_view what) const;
   void note_step();
+  /// A loop that does not ask next_step() cannot be ended. After SIGTERM this leaves the run, and
+  /// lets the signal end the process.
+  void heed_termination();
 
   /// What all strategies say alike. It takes the metrics that were logged.
   coordinator::Report report(bool leaving);
-  Result agree(coordinator::Report report,
-               const std::function<Ballot(Wire&, const coordinator::Begin&)>& attempt);
+  /// Goes on through restarts of the coordinator, and through this peer's own removal.
+  Result agree(coordinator::Report report);
+  /// Why a report is sent, or sent again.
+  enum class Occasion : std::uint8_t { first, again, rejoined };
+  /// Adds to a report what may change until the commit.
+  virtual void restate(coordinator::Report& report, Occasion occasion) = 0;
+  virtual Ballot attempt(Wire& wire, const coordinator::Begin& begin) = 0;
+  /// Writes a checkpoint of the last commit, if this peer still holds it.
+  virtual void save(bool last) = 0;
+  /// Only for a strategy whose reports say that it follows.
+  virtual void catch_up(const coordinator::Behind& /*behind*/) {}
   /// Takes the commit's word on membership. Gives false if the run had finished.
   bool accept(const coordinator::Commit& commit);
   /// Makes it the last round. Throws if too many in a row had no usable update.
@@ -55,8 +69,10 @@ class Member {
 
   Group group_;
   Session& session_;
+  Saver saver_;
   State state_ = State::joining;
   coordinator::Record record_;
+  coordinator::Standing holds_;  // The last commit, or the checkpoint that it starts from.
   std::int64_t cursor_ = 0;
   bool has_loop_ = false;
   bool looping_ = false;
@@ -70,13 +86,22 @@ class Member {
  private:
   friend class libatoll::Run;
 
+  Result persist(coordinator::Report& report);
+  bool decide(Result& result);
+  void stand_down();
+  bool stopping() const { return stopped_ || Termination::requested(); }
+
   double weight_;
+  coordinator::Epoch heard_ = 0;
+  coordinator::Epoch voted_ = 0;
+  std::optional<Termination> termination_;
   int empty_rounds_ = 0;
   std::int64_t idle_passes_ = 0;  // Of the loop, since the last step.
   bool stepped_ = false;
 
   std::atomic<bool> leader_ = false;
   std::mutex mutex_;  // Guards the rest.
+  std::string id_;
   std::optional<Round> last_round_;
   std::map<std::string, RunningMean> metrics_;
 };

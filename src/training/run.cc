@@ -1,7 +1,5 @@
 #include "atoll/run.h"
 
-#include <fmt/core.h>
-
 #include <exception>
 
 #include "training/member.h"
@@ -42,13 +40,17 @@ void Run::stop() { member_->stopped_ = true; }
 bool Run::finished() const { return member_->finished_; }
 void Run::log(const std::string& key, double value) { member_->log(key, value); }
 
+void Run::track(const std::string& name, Tracked object) {
+  member_->saver_.track(name, std::move(object));
+}
+
 Group& Run::group() { return member_->group_; }
 int Run::slot() const { return member_->group_.slot(); }
 int Run::slots() const { return member_->session_.slots(); }
 
 std::string Run::id() const {
-  const std::string& first = member_->session_.self().run_id;
-  return member_->index_ == 0 ? first : fmt::format("{}-{}", first, member_->index_.load());
+  const std::lock_guard lock(member_->mutex_);
+  return member_->id_;
 }
 
 bool Run::is_leader() const { return member_->leader_; }

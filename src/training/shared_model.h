@@ -11,6 +11,11 @@
 
 namespace libatoll::training {
 
+/// Reads a piece of the state, and gives none of it if it is all zeros, as the momentum is for a
+/// run's first rounds.
+std::span<const std::byte> read_piece(kernels::Replica& replica, std::size_t offset,
+                                      std::span<std::byte> room);
+
 /// This peer's copy of the run's state, beside the caller's tensors, and its part in an attempt at
 /// a round. The caller's trained tensors and buffers change only in commit() and the swaps.
 class SharedModel {
@@ -23,6 +28,19 @@ class SharedModel {
   bool wants_nccl() { return replica_->on_device() != nullptr && links_.wanted(trained_[0].place); }
   std::uint64_t fingerprint();
 
+  /// Whether the state in memory is still what was committed. This reads all of it.
+  bool verify();
+  /// Whether it has been overwritten or damaged since the last commit, and so is no longer that.
+  bool spoiled() const { return fetched_; }
+  void spoil() { fetched_ = true; }
+
+  /// The result that the last round applied, for as long as it is at hand.
+  struct Applied {
+    enum class Kind : std::uint8_t { gone, nothing, plain, momentum } kind = Kind::gone;
+    std::vector<std::vector<std::byte>> copy;  ///< By chunk, if the replica has it no more.
+  };
+  const Applied& applied() const { return applied_; }
+
   /// Asks the caller where its tensors are now.
   void locate();
   /// Opens a round, and gives the buffers that have changed since the last.
@@ -32,7 +50,7 @@ class SharedModel {
   /// Gives or fetches the state as `begin` says, exchanges the updates, and says how to vote.
   Ballot attempt(Wire& wire, const coordinator::Begin& begin, const kernels::OuterStep& step);
   /// Applies the last attempt's result, if it has one, and writes the shared model to the tensors.
-  void commit();
+  void commit(bool counted);
   /// Lets the caller reset its optimizer.
   void repair() const { tensors_.repair(); }
 
@@ -42,13 +60,16 @@ class SharedModel {
   Buffers& buffers() { return buffers_; }
   Frozen& frozen() { return frozen_; }
 
-  void swap_in();
+  /// That takes the memory of the last result, which somebody may still need.
+  void swap_in(bool keep_result);
   void swap_out();
 
  private:
   void bind();
   void capture();
-  void transfer_state(Wire& wire, const coordinator::Begin& begin);
+  void donate(Wire& wire, std::span<const std::size_t> fetchers);
+  void fetch(Wire& wire, std::size_t donor);
+  bool transfer_state(Wire& wire, const coordinator::Begin& begin);
 
   DeviceLinks& links_;
   Tensors tensors_;
@@ -57,8 +78,9 @@ class SharedModel {
   Buffers buffers_;
   Frozen frozen_;
   bool usable_ = false;
-  bool fetched_ = false;  // The state is no longer this peer's own.
-  bool has_result_ = false;
+  bool fetched_ = false;                           // The state is no longer this peer's own.
+  Applied::Kind result_ = Applied::Kind::nothing;  // Of the last attempt.
+  Applied applied_;
 };
 
 }  // namespace libatoll::training

@@ -8,8 +8,9 @@ namespace {
 template <class Message>
 std::vector<std::pair<PeerId, Message>> all(const Output& output) {
   std::vector<std::pair<PeerId, Message>> found;
-  for (const auto& [id, message] : output.messages) {
-    if (const auto* one = std::get_if<Message>(&message)) found.emplace_back(id, *one);
+  for (const auto& [to, message] : output.letters) {
+    if (!std::holds_alternative<Message>(message)) continue;
+    for (const auto& [id, ticket] : to) found.emplace_back(id, std::get<Message>(message));
   }
   return found;
 }
@@ -25,8 +26,11 @@ class FoundedRun : public testing::Test {
   Begin enter_all(const std::vector<std::uint64_t>& fingerprints, int run = 0) {
     Output output;
     for (PeerId id = 1; id <= fingerprints.size(); ++id) {
-      const Report report{
-          .run = run, .fingerprint = fingerprints[id - 1], .has_work = run == 0, .steps = 5};
+      const Report report{.run = run,
+                          .holds = {run == 0 ? "run" : ""},
+                          .fingerprint = fingerprints[id - 1],
+                          .has_work = run == 0,
+                          .steps = 5};
       output = machine.on_message(id, Enter{1, Purpose::train, {}, report});
     }
     return all<Begin>(output).at(0).second;
@@ -38,7 +42,7 @@ class FoundedRun : public testing::Test {
     return output;
   }
 
-  Machine machine{{.peers = 3}, {}};
+  Machine machine{{.peers = 3}, {.run_id = "run"}};
 };
 
 TEST_F(FoundedRun, TheMajorityRepairsADivergedPeerAndLeavesItsUpdateOut) {
@@ -52,8 +56,7 @@ TEST_F(FoundedRun, TheMajorityRepairsADivergedPeerAndLeavesItsUpdateOut) {
 TEST_F(FoundedRun, ADivergedPeerNeverBecomesTheDonor) {
   enter_all({8, 7, 7});
   EXPECT_EQ(all<Begin>(machine.on_lost(2, "gone")).at(0).second.donor, 3);
-  EXPECT_EQ(all<Dismissal>(machine.on_lost(3, "gone")).at(0).second.reason,
-            "every peer that held the run's model was lost");
+  EXPECT_EQ(all<Dismissal>(machine.on_lost(3, "gone")).at(0).second.failure, Failure::again);
 }
 
 TEST_F(FoundedRun, AVoteForAnEarlierAttemptCommitsNothing) {
@@ -81,7 +84,10 @@ TEST_F(FoundedRun, ARoundInWhichNcclFailsGoesAgainWithoutIt) {
   Output output;
   for (const PeerId id : {1, 2, 3}) {
     output = machine.on_message(
-        id, Enter{2, Purpose::train, {}, {.run = 0, .on_device = true, .has_work = true}});
+        id, Enter{2,
+                  Purpose::train,
+                  {},
+                  {.run = 0, .holds = {"run"}, .on_device = true, .has_work = true}});
   }
   const Begin first = all<Begin>(output).at(0).second;
   EXPECT_TRUE(first.on_device);
@@ -94,7 +100,8 @@ TEST_F(FoundedRun, ARoundInWhichNcclFailsGoesAgainWithoutIt) {
 TEST_F(FoundedRun, ARestartReusesNoEpoch) {
   const Epoch last = enter_all({7, 7, 7}).epoch;
   Machine restarted({}, machine.ledger());
-  const Output output = restarted.on_message(1, Hello{});
+  restarted.on_message(4, Hello{});
+  const Output output = restarted.on_timer(-1);
   EXPECT_GT(all<View>(output).at(0).second.epoch, last);
   EXPECT_TRUE(output.store);
 }

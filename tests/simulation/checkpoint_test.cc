@@ -74,7 +74,7 @@ class Keeper {
     const std::optional<Standing> at = saver.load(model);
     if (!at) return 0;
     saver.restore_own(*at);
-    model.commit();
+    model.commit(false);
     return at->round;
   }
 
@@ -99,7 +99,7 @@ class Checkpoints : public testing::Test {
     World world(0);
     const std::shared_ptr<Host> host = world.add_host("alone");
     host->run({}, [&] {
-      Group group(Session::open(host, {.threads = 1, .background = false, .files = disk}, nullptr));
+      Group group(Session::open(host, {.threads = 1, .background = false, .files = disk}));
       EXPECT_NO_THROW(program(group, *host));
     });
     ASSERT_TRUE(world.run(1h));

@@ -2,11 +2,10 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <cstdlib>
 
 #include "base/log.h"
-#include "engines/stream/local_port.h"
-#include "group/session.h"
 
 namespace libatoll::sim {
 
@@ -19,29 +18,79 @@ Cluster::Cluster(std::uint64_t seed, int founders, int latecomers)
   world.bytes_per_second = world.between(0, 1) == 0 ? 1e7 : 1e9;
   world.window = std::size_t{1} << world.between(12, 20);
 
-  coordinator::ServerOptions options{.folder = "run", .settings = {founders, 0, kSilence, true}};
-  for (int slot = 0; slot < founders + latecomers; ++slot) options.names.push_back(name_of(slot));
-  server_ = std::make_unique<coordinator::Server>(*coordinator_, options);
+  // As `atoll serve` would be, had it seen these names before.
+  coordinator::Ledger ledger{.run_id = "run"};
+  for (int slot = 0; slot < founders + latecomers; ++slot) ledger.slots[name_of(slot)] = slot;
+  coordinator::Store(coordinator::folder_shelf(*coordinator_, "run")).save(ledger);
+  options_ = {.folder = "run", .settings = {founders, 0, kSilence, true}};
+  server_ = std::make_unique<coordinator::Server>(*coordinator_, options_);
+  invite_ = server_->invite();
+  world.on_store = [this] {
+    if (!server_) return;
+    on_store(server_->ledger());
+    if (--stores_until_crash_ == 0) restart_coordinator(world.between(0ms, 5000ms));
+  };
 }
 
-void Cluster::start(int slot, Duration delay, std::function<void(Group&, Host&)> program) {
-  const std::shared_ptr<Host> env = world.add_host(name_of(slot));
+void Cluster::restart_coordinator(Duration downtime) {
+  if (coordinator_->crashed()) return;
+  coordinator_->crash();
+  world.schedule({}, [this] { server_.reset(); });
+  world.schedule(downtime, [this] {
+    coordinator_->reboot();
+    server_ = std::make_unique<coordinator::Server>(*coordinator_, options_);
+    for (const std::string& name : ended_) server_->on_process_ended(name);
+  });
+}
+
+void Cluster::compute(Group& group, Host& host, Duration time) {
+  Session& session = group.session();
+  net::Bell& bell = host.bell();
+  const Duration end = host.now() + time;
+  host.world().schedule(time, [&bell] { bell.ring(); });
+  const auto busy = [&] { return host.now() < end && session.mailbox().busy(); };
+  while (host.now() < end) {
+    if (!busy()) {
+      bell.wait(bell.count(), end - host.now());
+      continue;
+    }
+    try {
+      const Session::Turn turn(session);
+      session.drive([&] { return busy() ? Session::Progress::none : Session::Progress::done; },
+                    [] { return ""; });
+    } catch (const Error&) {
+      session.mailbox().fail_all(std::current_exception());
+    }
+  }
+}
+
+void Cluster::start(int slot, Duration delay, Program program) {
+  const bool again = hosts_.contains(slot);
+  const std::shared_ptr<Host> env =
+      world.add_host(name_of(slot) + (again ? "-" + std::to_string(started_) : ""));
+  hosts_[slot] = env.get();
+  programs_[slot] = program;
   ++started_;
   env->run(delay, [this, slot, env = std::weak_ptr(env), program = std::move(program)] {
+    Host& own = *env.lock();
     try {
-      Group group(Session::open(env.lock(),
-                                {.invite = server_->invite(),
-                                 .name = name_of(slot),
-                                 .patience = 20s,
-                                 .threads = 1,
-                                 .background = false},
-                                nullptr));
-      program(group, host(slot));
+      SessionOptions options{.invite = invite_,
+                             .name = name_of(slot),
+                             .patience = 60s,
+                             .threads = 1,
+                             .background = false};
+      configure(slot, options);
+      Group group(Session::open(env.lock(), std::move(options)));
+      program(group, own);
     } catch (const Error& error) {
-      errors[slot] = error.what();
+      if (hosts_[slot] == &own) errors[slot] = error.what();
     }
+    if (hosts_[slot] != &own) return;
     on_exit(slot);
-    coordinator_->post([this, slot] { server_->on_process_ended(name_of(slot)); });
+    ended_.push_back(name_of(slot));
+    coordinator_->post([this, slot] {
+      if (server_) server_->on_process_ended(name_of(slot));
+    });
   });
 }
 
@@ -52,19 +101,21 @@ void Cluster::inject_faults(int most, std::int64_t writes) {
 }
 
 void Cluster::inject_fault() {
-  const int slot = static_cast<int>(world.between(0, started_ - 1));
+  const int slots = static_cast<int>(hosts_.size());
+  const int slot = static_cast<int>(world.between(0, slots - 1));
   const int other_slot =
-      (slot + static_cast<int>(world.between(1, std::max(started_ - 1, 1)))) % started_;
+      (slot + static_cast<int>(world.between(1, std::max(slots - 1, 1)))) % slots;
   Host& one = host(slot);
   Host& other = host(other_slot);
   const Duration silence = net::from_seconds(kSilence);
-  const auto cut_for = [&](Host& second, Duration time) {
-    world.cut(one, second, true);
-    world.schedule(time, [this, &one, &second] { world.cut(one, second, false); });
+  const auto cut = [this](Host& first, Host& second, Duration time) {
+    world.cut(first, second, true);
+    world.schedule(time, [this, &first, &second] { world.cut(first, second, false); });
   };
+  const auto cut_for = [&](Host& second, Duration time) { cut(one, second, time); };
 
-  // The first three are over too soon to cost anything.
-  const std::int64_t kind = world.between(0, 9);
+  // The first three are over too soon to cost anything, and the coordinator's own cost nothing.
+  const std::int64_t kind = world.between(0, 15);
   log::debug("fault {} hits p{} and p{} at {:.3f} s", kind, slot, other_slot,
              net::seconds(world.now()));
   switch (kind) {
@@ -86,9 +137,35 @@ void Cluster::inject_fault() {
     case 6:
       victims.insert(slot);
       return cut_for(*coordinator_, world.between(silence / 2, 3 * silence));
+    case 7:
+    case 8:
+      return restart_coordinator(world.between(0ms, 5000ms));
+    case 9:
+      stores_until_crash_ = static_cast<int>(world.between(1, 3));
+      return;
+    case 10:
+      return coordinator_->freeze(world.between(silence * 7 / 10, 3 * silence));
+    case 11:
+      victims.insert(slot);
+      return one.reset_streams_to(*coordinator_);
+    case 12: {
+      // The coordinator is on one side of a split, perhaps alone.
+      const Duration time = world.between(silence / 2, 4 * silence);
+      std::vector<Host*> sides[2] = {{coordinator_.get()}, {}};
+      for (const auto& [number, host] : hosts_) {
+        victims.insert(number);
+        sides[world.between(0, 1)].push_back(host);
+      }
+      for (Host* near : sides[0]) {
+        for (Host* far : sides[1]) cut(*near, *far, time);
+      }
+      return;
+    }
     default:
       victims.insert(slot);
-      return one.crash();
+      one.crash();
+      if (restarts && kind == 13 && std::ranges::count(ended_, name_of(slot)) == 0)
+        start(slot, world.between(0ms, 2000ms), programs_[slot]);
   }
 }
 

@@ -27,6 +27,7 @@ class Training {
   struct Plan {
     int quits_at = -1;
     int poisoned_at = -1;
+    Duration longest_step = 30ms;
   };
 
   Training(Cluster& cluster, std::size_t size) : cluster_(cluster), size_(size) {}
@@ -36,7 +37,8 @@ class Training {
   }
 
   void check() const {
-    for (const auto& [number, states] : states_) ASSERT_EQ(states.size(), 1) << "round " << number;
+    for (const auto& [number, states] : states_)
+      ASSERT_EQ(states.size(), 1) << "round " << number.second;
     ASSERT_LE(finals_.size(), 1) << "peers end with different models";
   }
   int finishers() const { return finishers_; }
@@ -63,20 +65,25 @@ class Training {
       Values small(3, own);
       buffer[0] = own;
       if (step == plan.poisoned_at) large.back() = std::numeric_limits<float>::infinity();
-      host.sleep(host.world().between(1ms, 30ms));
+      host.sleep(host.world().between(1ms, plan.longest_step));
       run.ready(0, {std::span{large}});
       run.ready(1, {std::span{small}});
       if (run.average().usable) {
-        expect_mean(*run.last_round(), step, {large.front(), large.back(), small[2], buffer[0]});
+        expect_mean(*run.last_round(), run.last_round()->number - 1,
+                    {large.front(), large.back(), small[2], buffer[0]});
         for (float& value : first) value -= large[0];
         second[0] -= small[0];
         total[0] += large[0];
       }
       const Round round = *run.last_round();
-      EXPECT_EQ(std::ranges::count(round.contributors, group.name()), step != plan.poisoned_at);
-      EXPECT_EQ(round.number, step + 1) << "a step was lost, or taken twice";
+      const bool counted = std::ranges::count(round.contributors, group.name()) > 0;
+      if (counted || !cluster_.victims.contains(group.slot())) {
+        EXPECT_EQ(counted, step != plan.poisoned_at);
+        EXPECT_EQ(round.number, step + 1) << "a step was lost, or taken twice";
+      }
       run.step();
-      states_[round.number].insert({first.back(), second[0], buffer[0], total[0]});
+      states_[{round.generation, round.number}].insert(
+          {first.back(), second[0], buffer[0], total[0]});
     }
     run.finish();
     if (!run.finished()) return;
@@ -93,7 +100,7 @@ class Training {
 
   Cluster& cluster_;
   std::size_t size_;
-  std::map<std::int64_t, std::set<Values>> states_;
+  std::map<std::pair<std::int64_t, std::int64_t>, std::set<Values>> states_;
   std::set<Values> finals_;
   int finishers_ = 0;
 };
@@ -110,16 +117,22 @@ TEST(SimulatedDataParallel, EveryStepCommitsOnAllSurvivorsWithTheirOwnGradientsI
       const auto sometime = [&] { return static_cast<int>(world.between(0, 4 * kTotalSteps)); };
       const Duration delay =
           slot == founders ? world.between(0ms, 40 * world.latency + 150ms) : 0ms;
-      training.start(slot, delay, {slot > 0 ? sometime() : -1, slot == 1 ? sometime() : -1});
+      training.start(
+          slot, delay,
+          {slot > 0 ? sometime() : -1, slot == 1 ? sometime() : -1, seed % 3 == 0 ? 30ms : 1500ms});
     }
-    cluster.inject_faults(2, 40 * founders * (founders + 2));
+    cluster.inject_faults(3, 40 * founders * (founders + 2));
     cluster.run();
     training.check();
     for (const auto& [slot, error] : cluster.errors) {
       // A newcomer may come a moment too late, or find that a fault took every holder of the model.
       const bool orphan = error.find("model") != std::string::npos &&
                           (!cluster.victims.empty() || slot == founders);
-      EXPECT_TRUE(cluster.victims.contains(slot) || orphan) << "slot " << slot << ": " << error;
+      const bool cut_off =
+          cluster.victims.contains(slot) && (error.find("the link between") != std::string::npos ||
+                                             error.find("ahead of the run") != std::string::npos);
+      EXPECT_TRUE(cluster.host(slot).crashed() || orphan || cut_off)
+          << "slot " << slot << ": " << error;
     }
     EXPECT_TRUE(training.finishers() > 0 || cluster.victims.contains(0));
   });

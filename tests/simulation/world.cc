@@ -75,6 +75,12 @@ void Host::on_loop(Duration delay, Task task) {
   });
 }
 
+void Host::post(Task task) {
+  on_loop({}, [this, then = stops_, task = std::move(task)] {
+    if (then == stops_) task();
+  });
+}
+
 std::unique_ptr<net::Pending> Host::after(Duration delay, Task task) {
   struct Timer : net::Pending {
     std::shared_ptr<Task> task;
@@ -140,7 +146,9 @@ std::optional<std::string> Host::read_file(const std::string& path, std::size_t)
 
 void Host::write_file(const std::string& path, const std::string& content) {
   if (world_.disk_full) throw Error(fmt::format("cannot write {}: No space left on device", path));
-  if (!crashed_) world_.files[path] = content;
+  if (crashed_) return;
+  world_.files[path] = content;
+  world_.on_store();
 }
 
 }  // namespace libatoll::sim

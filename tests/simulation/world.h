@@ -69,6 +69,8 @@ class World {
 
   std::map<std::string, std::string> files;
   bool disk_full = false;
+  /// Runs when a file has been written.
+  Task on_store = [] {};
 
  private:
   friend class Host;
@@ -104,6 +106,9 @@ class Host final : public net::Env, private net::Bell {
   /// Resets its streams, and lets it make no more. To all others it has died; its program finds
   /// that it is alone, and ends.
   void crash();
+  bool crashed() const { return crashed_; }
+  /// For a host with no program, once all that ran on it has been destroyed.
+  void reboot() { crashed_ = false; }
   void reset_streams_to(const Host& other);
   /// These harm the outgoing half of one stream, numbered from the oldest. A muted one delivers
   /// nothing more.
@@ -113,10 +118,13 @@ class Host final : public net::Env, private net::Bell {
   /// Nothing runs on it until then.
   void freeze(Duration time) { frozen_until_ = world_.now() + time; }
 
-  void start() override {}
-  void stop() override { stopped_ = true; }
+  void start() override { stopped_ = false; }
+  void stop() override {
+    stopped_ = true;
+    ++stops_;
+  }
   Duration now() const override { return world_.now(); }
-  void post(Task task) override { on_loop({}, std::move(task)); }
+  void post(Task task) override;
   std::unique_ptr<net::Pending> after(Duration delay, Task task) override;
   net::Bell& bell() override { return *this; }
 
@@ -160,6 +168,7 @@ class Host final : public net::Env, private net::Bell {
   std::deque<Task> ready_;
   Duration frozen_until_{};
   bool stopped_ = false;
+  int stops_ = 0;
   bool crashed_ = false;
 
   std::uint32_t rings_ = 0;

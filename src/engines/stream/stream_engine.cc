@@ -48,14 +48,21 @@ void StreamEngine::observe(const coordinator::ToPeer& message) {
     self_ = welcome->id;
     silence_ = net::from_seconds(welcome->silence);
   } else if (const auto* view = std::get_if<coordinator::View>(&message)) {
-    if (view->epoch != 0 && !draining_) on_view(*view);
+    if (!draining_) on_view(*view);
+  } else if (const auto* news = std::get_if<coordinator::Introduction>(&message)) {
+    if (draining_) return;
+    by_fingerprint_[news->member.contact.fingerprint] = news->member.id;
+    if (news->member.id < self_ && !neighbors_.contains(news->member.id)) dial(news->member, 1);
+    identify_strangers();
   }
 }
 
 void StreamEngine::on_view(const coordinator::View& view) {
   std::set<PeerId> members;
   by_fingerprint_.clear();
-  for (const Member& member : view.members) {
+  std::vector<Member> all = view.members;
+  all.insert(all.end(), view.visitors.begin(), view.visitors.end());
+  for (const Member& member : all) {
     members.insert(member.id);
     by_fingerprint_[member.contact.fingerprint] = member.id;
   }
@@ -72,8 +79,9 @@ void StreamEngine::on_view(const coordinator::View& view) {
   const std::string host = env_.host_id();
   const auto here =
       std::ranges::count_if(view.members, [&](auto& m) { return m.contact.host == host; });
-  for (const Member& member : view.members) {
-    if (member.id < self_ && !neighbors_.contains(member.id)) dial(member, here - 1);
+  for (const Member& member : all) {
+    if (member.id < self_ && !neighbors_.contains(member.id))
+      dial(member, std::max<std::ptrdiff_t>(here - 1, 1));
   }
   identify_strangers();
 }

@@ -139,6 +139,11 @@ class CpuReplica final : public ReplicaBase {
     return digests_;
   }
 
+  void forget_digests() override {
+    stale_.assign(chunks(), true);
+    any_stale_ = true;
+  }
+
   Digests digests_of(const Chunk& chunk) const {
     return {passes_.digest(shared(), Array::shared, chunk),
             passes_.digest(momentum(), Array::momentum, chunk)};

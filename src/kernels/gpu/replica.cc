@@ -243,6 +243,8 @@ class GpuReplica final : public ReplicaBase, private DeviceAttempt {
     return digests_.on_host();
   }
 
+  void forget_digests() override { stale_ = true; }
+
   const Place& place() const { return layout_.place(); }
 
   Model model() const {

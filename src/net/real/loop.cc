@@ -8,6 +8,7 @@
 #include <asio/posix/stream_descriptor.hpp>
 #include <asio/post.hpp>
 #include <asio/steady_timer.hpp>
+#include <atomic>
 #include <thread>
 
 #include "base/log.h"
@@ -31,21 +32,29 @@ struct Loop::State {
   asio::io_context context{1};
   asio::executor_work_guard<asio::io_context::executor_type> work{context.get_executor()};
   std::thread thread;
+  std::atomic<unsigned> stops = 0;
 };
 
 Loop::Loop() : state_(std::make_unique<State>()) {}
 Loop::~Loop() { stop(); }
 
 void Loop::start() {
+  state_->context.restart();
   state_->thread = start_thread("atoll-net", [this] { state_->context.run(); });
 }
 
 void Loop::stop() {
   state_->context.stop();
   if (state_->thread.joinable()) state_->thread.join();
+  ++state_->stops;
 }
 
-void Loop::post(Task task) { asio::post(state_->context, std::move(task)); }
+void Loop::post(Task task) {
+  asio::post(state_->context,
+             [&stops = state_->stops, then = state_->stops.load(), task = std::move(task)] {
+               if (stops == then) task();
+             });
+}
 
 std::unique_ptr<Pending> Loop::after(Duration delay, Task task) {
   auto timer = std::make_unique<Cancellable<asio::steady_timer>>(state_->context);

@@ -1,0 +1,69 @@
+#include "coordinator/pacer.h"
+
+#include <algorithm>
+
+namespace libatoll::coordinator {
+namespace {
+
+// A peer that must go waits this long for a round that is about to come anyway.
+constexpr double kUrgentSeconds = 2;
+// A peer answers a call at the end of its step. These leave room for a step that takes longer.
+constexpr double kStepsToAnswer = 3;
+constexpr double kLeastAnswerSeconds = 1;
+constexpr int kMissesBeforeWaiting = 2;
+
+double longest_round(std::span<const Report* const> ready) {
+  double longest = 0;
+  for (const Report* one : ready) longest = std::max(longest, one->pace.round_seconds);
+  return longest;
+}
+
+bool any_urgent(std::span<const Report* const> ready) {
+  return std::ranges::any_of(ready, &Report::urgent);
+}
+
+}  // namespace
+
+double Pacer::grace(std::span<const Report* const> ready) const {
+  return ready.front()->pace.grace.value_or(std::max(silence_, longest_round(ready) / 4));
+}
+
+std::optional<Pacer::Clock> Pacer::clock(std::span<const Report* const> ready,
+                                         std::size_t live) const {
+  if (ready.empty() || ready.front()->lockstep.on) return std::nullopt;
+  const Pace& pace = ready.front()->pace;
+  if (any_urgent(ready)) return Clock{Reason::urgency, std::min(kUrgentSeconds, grace(ready))};
+  if (!pace.timed) return std::nullopt;
+
+  const std::size_t quorum = pace.quorum > 0 ? pace.quorum : (live + 1) / 2;
+  if (ready.size() < std::min(quorum, live)) return std::nullopt;
+  if (std::ranges::any_of(ready, &Report::full)) return Clock{Reason::quorum, grace(ready)};
+  // Those that came early cut no round short, but a peer that is stuck must not keep them for ever.
+  if (longest_round(ready) <= 0) return std::nullopt;
+  return Clock{Reason::leaver, grace(ready) + 4 * longest_round(ready)};
+}
+
+std::optional<double> Pacer::time_to_answer(std::span<const Report* const> ready,
+                                            std::span<const PeerId> missing) const {
+  if (ready.empty() || !ready.front()->pace.timed) return std::nullopt;
+  const double most = grace(ready);
+  double time = any_urgent(ready) ? std::max(most, kLeastAnswerSeconds) : kLeastAnswerSeconds;
+  for (const PeerId id : missing) {
+    const auto found = peers_.find(id);
+    const History history = found != peers_.end() ? found->second : History{};
+    const double needs = history.step_seconds > 0 ? kStepsToAnswer * history.step_seconds : most;
+    time = std::max(time, history.misses >= kMissesBeforeWaiting ? needs : std::min(needs, most));
+  }
+  return time;
+}
+
+void Pacer::note(PeerId id, const Report& report) {
+  if (report.pace.step_seconds > 0) peers_[id].step_seconds = report.pace.step_seconds;
+}
+
+std::string Pacer::note_miss(PeerId id) {
+  if (++peers_[id].misses < kMissesBeforeWaiting) return "it did not answer when it was called in";
+  return "it again did not answer when it was called in, so the next round will wait for its step";
+}
+
+}  // namespace libatoll::coordinator

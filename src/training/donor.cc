@@ -1,0 +1,83 @@
+#include "training/donor.h"
+
+#include "training/pieces.h"
+
+namespace libatoll::training {
+namespace {
+
+constexpr std::size_t kMostQuestions = 1024;
+// So that the training thread, which may want the session, never waits long.
+constexpr int kAnswersAtOnce = 4;
+
+}  // namespace
+
+Donor::Donor(Session& session, SharedModel& model, const std::int64_t& round)
+    : session_(session), model_(model), round_(round) {
+  session_.mailbox().set_errand(this);
+}
+
+Donor::~Donor() {
+  if (session_.options().forked()) return;
+  session_.mailbox().set_errand(nullptr);
+  session_.mailbox().errand_is_due = false;
+}
+
+void Donor::take(coordinator::PeerId from, const net::Header& header, std::span<const std::byte>) {
+  std::deque<net::Header>& open = questions_[from];
+  if (header.sequence <= static_cast<std::uint64_t>(Says::wants_result) &&
+      open.size() < kMostQuestions)
+    open.push_back(header);
+}
+
+bool Donor::pump(bool dig) {
+  bool any = false;
+  for (const coordinator::PeerId id : session_.followers()) {
+    Port* const port = session_.port(id);
+    if (port == nullptr) continue;
+    std::deque<net::Header>& open = questions_[id];
+    while (open.size() < kMostQuestions && port->deliver(session_.view().epoch, dig)) any = true;
+    for (int i = 0; i < kAnswersAtOnce && !open.empty() && answer(port->link(), open.front());
+         ++i) {
+      open.pop_front();
+      any = true;
+    }
+  }
+  // A question may come before the coordinator's word that its sender follows.
+  std::erase_if(questions_, [this](const auto& one) {
+    const Port* const port = session_.port(one.first);
+    return one.second.empty() || port == nullptr || port->link().closed();
+  });
+  return any;
+}
+
+// Gives false if there is no room, or if this peer has yet to hear of the round in question.
+bool Donor::answer(engines::Link& link, const net::Header& question) {
+  using Kind = SharedModel::Applied::Kind;
+  kernels::Replica& replica = model_.replica();
+  const auto from = static_cast<std::int64_t>(question.epoch);
+  const bool wants_result = question.sequence == static_cast<std::uint64_t>(Says::wants_result);
+  const std::int64_t needs = from + (wants_result ? 1 : 0);
+  std::byte* const room = round_ < needs ? nullptr : link.reserve(net::kChunkBytes);
+  if (room == nullptr) return false;
+
+  const std::size_t index = question.part;
+  const SharedModel::Applied& applied = model_.applied();
+  if (round_ > needs || model_.spoiled() || (wants_result && applied.kind == Kind::gone) ||
+      index >= (wants_result ? replica.chunks() : count_pieces(replica))) {
+    link.send(state_header(wants_result ? Says::result_gone : Says::piece_gone, from, round_),
+              room);
+  } else if (!wants_result) {
+    const auto piece =
+        read_piece(replica, index * net::kChunkBytes, {room, piece_bytes(replica, index)});
+    link.send(state_header(Says::piece, from, index, piece.size()), room);
+  } else if (applied.kind == Kind::nothing) {
+    link.send(state_header(Says::no_result, from, index), room);
+  } else {
+    const Says what = applied.kind == Kind::plain ? Says::plain_result : Says::momentum_result;
+    link.send(state_header(what, from, index, replica.chunk_bytes(index)),
+              applied.copy.empty() ? replica.result(index) : applied.copy[index].data());
+  }
+  return true;
+}
+
+}  // namespace libatoll::training

@@ -1,0 +1,228 @@
+#include "training/follower.h"
+
+#include <fmt/format.h>
+
+#include <numeric>
+
+#include "base/log.h"
+#include "training/pieces.h"
+
+namespace libatoll::training {
+namespace {
+
+// In pieces. A window grows with each answer, so a slow donor never holds many.
+constexpr std::size_t kWidestWindow = 128;
+constexpr int kMostSetbacks = 3;
+constexpr auto kRefuses = [](const auto& source) { return source.second.refuses; };
+
+}  // namespace
+
+void Follower::Parts::reset(std::size_t count) {
+  here.assign(count, false);
+  unasked.resize(count);
+  std::iota(unasked.begin(), unasked.end(), 0);
+  missing = count;
+}
+
+bool Follower::Parts::arrive(std::size_t index) {
+  if (index >= here.size() || here[index]) return false;
+  here[index] = true;
+  --missing;
+  return true;
+}
+
+Follower::Follower(Session& session, SharedModel& model, kernels::OuterStep step, std::int64_t held)
+    : session_(session),
+      model_(model),
+      replica_(model.replica()),
+      step_(step),
+      round_(held),
+      start_(session.env().now()) {
+  if (held < 0) pieces_.reset(count_pieces(replica_));
+  fewest_missing_ = count_pieces(replica_) + 1;
+}
+
+void Follower::catch_up(const coordinator::Behind& behind) {
+  if (const auto earlier = std::exchange(generation_, behind.generation); earlier < 0) {
+    first_round_ = behind.round;
+    log::info("{} catches up with round {}, from {} peers", session_.self().name, behind.round,
+              behind.donors.size());
+  } else if (earlier != generation_) {
+    round_ = newest_ = -1;
+    pieces_.reset(count_pieces(replica_));
+    wants_result_ = false;
+  }
+  newest_ = std::max(newest_, behind.round);
+  for (auto& [id, source] : sources_) take_back(source);
+  sources_.clear();
+  for (const coordinator::PeerId id : behind.donors) sources_[id].heard = session_.env().now();
+
+  struct Listening {
+    ~Listening() { mailbox.set_errand(earlier); }
+    Mailbox& mailbox;
+    Errand* earlier;
+  } const listening{session_.mailbox(), session_.mailbox().set_errand(this)};
+  net::Duration last = session_.env().now();
+  session_.drive(
+      [&] {
+        busy_ += session_.env().now() - std::exchange(last, session_.env().now());
+        return step();
+      },
+      [] { return "the run's model"; });
+}
+
+Session::Progress Follower::step() {
+  bool any = false;
+  for (auto& [id, source] : sources_) {
+    Port* const port = session_.port(id);
+    for (std::size_t i = 0; port != nullptr && i < kWidestWindow; ++i) {
+      if (!port->deliver(session_.view().epoch, true)) break;
+      any = true;
+    }
+  }
+  choose_phase();
+  if (gave_up_ || (!wants_result_ && pieces_.missing == 0)) return Session::Progress::done;
+
+  // A donor that has left the run answers no more.
+  const net::Duration now = session_.env().now();
+  for (auto one = sources_.begin(); one != sources_.end();) {
+    auto& [id, source] = *one;
+    Port* const port = session_.port(id);
+    if (port != nullptr && source.unanswered == 0) source.heard = now;
+    if ((port != nullptr && port->link().closed()) ||
+        net::seconds(now - source.heard) > session_.self().silence) {
+      take_back(source);
+      one = sources_.erase(one);
+      any = true;
+      continue;
+    }
+    if (port != nullptr) any |= ask(port->link(), source);
+    ++one;
+  }
+  if (!wants_result_ && std::ranges::all_of(sources_, kRefuses)) sources_.clear();
+  if (sources_.empty()) return Session::Progress::done;
+  return any ? Session::Progress::some : Session::Progress::none;
+}
+
+void Follower::choose_phase() {
+  const bool applied = wants_result_ && result_.missing == 0;
+  const bool lost = !applied && (newest_ > round_ + 1 ||
+                                 (wants_result_ && std::ranges::all_of(sources_, kRefuses)));
+  if (!applied && !lost && (wants_result_ || newest_ <= round_)) return;
+
+  for (auto& [id, source] : sources_) {
+    take_back(source);
+    source.refuses = false;
+  }
+  if (applied) {
+    model_.spoil();
+    if (result_begun_) replica_.apply();
+    ++round_;
+  }
+  const bool holds_none = pieces_.missing == count_pieces(replica_);
+  if (newest_ > round_ && round_ >= 0) note_setback();
+  if (lost || holds_none || newest_ > round_ + 1) {
+    round_ = newest_;
+    pieces_.reset(count_pieces(replica_));
+  }
+  wants_result_ = newest_ > round_;
+  result_begun_ = false;
+  if (wants_result_) result_.reset(replica_.chunks());
+}
+
+// A round has gone by. That is no setback if it has more pieces than it ever had.
+void Follower::note_setback() {
+  if (pieces_.missing < fewest_missing_) {
+    fewest_missing_ = pieces_.missing;
+    setbacks_ = 0;
+  }
+  if (++setbacks_ <= kMostSetbacks) return;
+
+  const double rate = bytes_ / std::max(net::seconds(busy_), 1e-9);
+  gave_up_ =
+      bytes_ == 0 || static_cast<double>(replica_.state_bytes()) / rate <= session_.self().silence;
+  if (gave_up_) return;
+  double result_bytes = 0;
+  for (std::size_t i = 0; i < replica_.chunks(); ++i)
+    result_bytes += static_cast<double>(replica_.chunk_bytes(i));
+  const double round_seconds =
+      net::seconds(session_.env().now() - start_) /
+      static_cast<double>(std::max<std::int64_t>(newest_ - first_round_, 1));
+  throw Error(fmt::format(
+      "this peer cannot catch up with the run: it gets {:.3g} Mbit/s, and a round of {:.3g} MB "
+      "comes every {:.3g} s. It needs a link of about {:.3g} Mbit/s, or the run a larger "
+      "sync_every",
+      rate * 8e-6, result_bytes * 1e-6, round_seconds,
+      std::max(2 * result_bytes / round_seconds, 2 * rate) * 8e-6));
+}
+
+void Follower::take_back(Source& source) {
+  Parts& parts = wants_result_ ? result_ : pieces_;
+  for (const std::size_t index : std::exchange(source.asked, {})) parts.unasked.push_front(index);
+}
+
+bool Follower::ask(engines::Link& link, Source& source) {
+  Parts& parts = wants_result_ ? result_ : pieces_;
+  bool any = false;
+  while (!parts.unasked.empty() && source.unanswered < source.window && !source.refuses) {
+    const std::size_t index = parts.unasked.front();
+    if (!parts.here[index]) {
+      std::byte* const room = link.reserve(0);
+      if (room == nullptr) break;
+      link.send(state_header(wants_result_ ? Says::wants_result : Says::wants_piece, round_, index),
+                room);
+      source.asked.insert(index);
+      ++source.unanswered;
+      any = true;
+    }
+    parts.unasked.pop_front();
+  }
+  return any;
+}
+
+void Follower::take(coordinator::PeerId from, const net::Header& header,
+                    std::span<const std::byte> payload) {
+  const auto found = sources_.find(from);
+  const auto what = static_cast<Says>(header.sequence);
+  if (found == sources_.end() || what < Says::piece) return;
+  Source& source = found->second;
+  source.heard = session_.env().now();
+  source.unanswered -= std::min<std::size_t>(source.unanswered, 1);
+  bytes_ += static_cast<double>(payload.size());
+  const bool current = static_cast<std::int64_t>(header.epoch) == round_;
+
+  if (what >= Says::piece_gone) {
+    newest_ = std::max(newest_, static_cast<std::int64_t>(header.part));
+    if (!current || (what == Says::result_gone) != wants_result_) return;
+    take_back(source);
+    source.refuses = true;
+    return;
+  }
+  if (!current) return;
+  source.window = std::min(source.window + 1, kWidestWindow);
+  if ((what != Says::piece) == wants_result_) source.asked.erase(header.part);
+  if (what != Says::piece) return take_result(header, payload);
+
+  if (!pieces_.arrive(header.part)) return;
+  const std::size_t bytes = piece_bytes(replica_, header.part);
+  const std::vector<std::byte> zeros(payload.empty() ? bytes : 0);
+  if (payload.size() + zeros.size() != bytes)
+    throw Error(session_.name_of(from) + " sent a piece that does not fit the model");
+  model_.spoil();
+  replica_.write_state(header.part * net::kChunkBytes, payload.empty() ? zeros : payload);
+}
+
+void Follower::take_result(const net::Header& header, std::span<const std::byte> payload) {
+  const auto what = static_cast<Says>(header.sequence);
+  if (!wants_result_ || !result_.arrive(header.part)) return;
+  if (what == Says::no_result) return result_.reset(0);
+  if (payload.size() != replica_.chunk_bytes(header.part))
+    throw Error("a donor sent a result that does not fit the model");
+  if (!std::exchange(result_begun_, true)) {
+    step_.plain = what == Says::plain_result;
+    replica_.begin(step_, false);
+  }
+  replica_.receive(header.part, payload.data());
+}
+
+}  // namespace libatoll::training

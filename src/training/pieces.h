@@ -1,0 +1,41 @@
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "kernels/replica.h"
+#include "net/frame.h"
+
+// What a follower and its donors say to each other. Each question gets one answer, in order. Both
+// have the round that the follower's pieces are of as their epoch, and an index as their part.
+
+namespace libatoll::training {
+
+enum class Says : std::uint8_t {
+  // A follower.
+  wants_piece,
+  wants_result,  ///< A chunk of the result that leads to the next round.
+  // A donor.
+  piece,  ///< An empty one stands for zeros.
+  plain_result,
+  momentum_result,
+  no_result,   ///< That round changed nothing.
+  piece_gone,  ///< The part is the round that the donor is at, as in the next.
+  result_gone,
+};
+
+inline net::Header state_header(Says what, std::int64_t round, std::uint64_t part,
+                                std::size_t bytes = 0) {
+  return {static_cast<std::uint32_t>(bytes), net::Kind::state, static_cast<std::uint64_t>(round),
+          static_cast<std::uint64_t>(what), part};
+}
+
+inline std::size_t count_pieces(const kernels::Replica& replica) {
+  return (replica.state_bytes() + net::kChunkBytes - 1) / net::kChunkBytes;
+}
+
+inline std::size_t piece_bytes(const kernels::Replica& replica, std::size_t index) {
+  return std::min(net::kChunkBytes, replica.state_bytes() - index * net::kChunkBytes);
+}
+
+}  // namespace libatoll::training
