@@ -31,22 +31,27 @@ def rebuild(tree: Any, leaves: Iterator[Any]) -> Any:
     return None if tree is None else next(leaves)
 
 
-def to_json(tree: Any, leaf: Callable[[Any], Any]) -> Any:
-    """Its form, with the types of its keys. `leaf` gives anything but a dict or None."""
+def to_json(tree: Any, leaf: Callable[[Any], Any], exact: bool = False) -> Any:
+    """Its form, with the types of its keys. `leaf` gives anything but a dict or None. If `exact`,
+    it also gets the keys, and subclasses of the branches."""
+    if type(tree) not in BRANCHES and (exact or not isinstance(tree, BRANCHES)):
+        return None if tree is None else leaf(tree)
     if isinstance(tree, dict):
-        return {"dict": [[to_json(k, _plain), to_json(v, leaf)] for k, v in tree.items()]}
-    if isinstance(tree, list | tuple):
-        return {"list" if isinstance(tree, list) else "tuple": [to_json(b, leaf) for b in tree]}
-    return None if tree is None else leaf(tree)
+        key = leaf if exact else _plain
+        return {
+            "dict": [[to_json(k, key, exact), to_json(v, leaf, exact)] for k, v in tree.items()]
+        }
+    return {"list" if isinstance(tree, list) else "tuple": [to_json(b, leaf, exact) for b in tree]}
 
 
-def from_json(node: Any, leaf: Callable[[Any], Any]) -> Any:
+def from_json(node: Any, leaf: Callable[[Any], Any], exact: bool = False) -> Any:
     if not isinstance(node, dict):
         return None if node is None else leaf(node)
     if "dict" in node:
-        return {from_json(key, _plain): from_json(value, leaf) for key, value in node["dict"]}
+        key = leaf if exact else _plain
+        return {from_json(k, key, exact): from_json(v, leaf, exact) for k, v in node["dict"]}
     kind = list if "list" in node else tuple
-    return kind(from_json(branch, leaf) for branch in node[kind.__name__])
+    return kind(from_json(branch, leaf, exact) for branch in node[kind.__name__])
 
 
 def _plain(key: Any) -> Any:

@@ -1,6 +1,7 @@
 """DiLoCo for parameters that are plain arrays."""
 
 import contextlib
+import re
 import warnings
 from collections.abc import Callable, Iterator
 from itertools import zip_longest
@@ -8,6 +9,7 @@ from typing import Any, Literal
 
 from atoll import _core, _tree
 from atoll._arrays import framework_of
+from atoll._checkpoints import Exported, Folder, Seconds
 from atoll.group import Compression, Group
 from atoll.run import DiLoCoRun
 
@@ -35,6 +37,11 @@ class DiLoCo(DiLoCoRun):
         compression: Compression = "int8",
         weight: float = 1.0,
         offload: bool | Literal["auto"] = "auto",
+        quorum: int | None = None,
+        grace: Seconds | Literal["auto"] | None = "auto",
+        checkpoint: Folder | None = None,
+        checkpoint_every: Seconds | None = None,
+        checkpoint_keep: int | None = None,
         on_round: Callable[["DiLoCo"], object] | None = None,
         group: Group | None = None,
     ) -> None:
@@ -54,6 +61,11 @@ class DiLoCo(DiLoCoRun):
             compression=compression,
             weight=weight,
             offload=offload,
+            quorum=quorum,
+            grace=grace,
+            checkpoint=checkpoint,
+            checkpoint_every=checkpoint_every,
+            checkpoint_keep=checkpoint_keep,
             on_round=on_round,
             group=group,
         )
@@ -90,6 +102,12 @@ class DiLoCo(DiLoCoRun):
 
     def _names(self) -> list[tuple[str, _core.Role]]:
         return self._roles
+
+    def _exported(self) -> list[Exported]:
+        paths = [path for path, _ in self._roles]
+        names = [re.sub(r"\[(['\"]?)(.*?)\1\]", r".\2", p).removeprefix("params.") for p in paths]
+        names = names if len(set(names)) == len(names) else paths
+        return [(name, path, "", None) for name, path in zip(names, paths, strict=True)]
 
     def _locate(self) -> list[tuple[Any, int]]:
         leaves = list(_tree.flatten(self.params))

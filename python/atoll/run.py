@@ -2,6 +2,7 @@
 
 import contextlib
 import operator
+import os
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -9,12 +10,14 @@ from dataclasses import dataclass, fields
 from typing import Any, Literal, SupportsFloat, TypeVar
 
 from atoll import _core
+from atoll._checkpoints import Exported, Folder, Seconds, Stateful, Tracked, seconds
 from atoll._core import Group as CoreGroup
 from atoll._core import Role
 from atoll.errors import Error
 from atoll.group import Compression, Group, connect
 
 Core = _core.DiLoCo | _core.DataParallel
+Checkpoints = tuple[bytes, float | None, int | None]
 R = TypeVar("R", bound="Run")
 
 
@@ -35,6 +38,8 @@ class Round:
     """That this peer spent in the round, waiting for the others included."""
     bytes_sent: int
     """By this peer."""
+    generation: int
+    """Rises when the run resumes from a checkpoint that may not be of its last round."""
 
 
 def whole_number(name: str, value: Any) -> int:
@@ -48,6 +53,24 @@ def check_compression(compression: Compression) -> str:
     if not isinstance(compression, str):
         raise TypeError(f"compression must be a name, such as 'none', not {compression!r}")
     return compression
+
+
+def check_checkpoints(
+    folder: Folder | None, every: Seconds | None, keep: int | None
+) -> Checkpoints | None:
+    if folder is None:
+        if every is not None or keep is not None:
+            raise ValueError("checkpoint_every and checkpoint_keep need a folder in checkpoint=")
+        return None
+    if not isinstance(folder, str | os.PathLike):
+        raise TypeError(f"checkpoint must be the path of a folder, not {folder!r}")
+    if not os.fspath(folder):
+        raise ValueError("checkpoint is empty; name a folder, or pass None")
+    return (
+        os.fsencode(os.path.expanduser(folder)),
+        None if every is None else seconds("checkpoint_every", every),
+        None if keep is None else min(whole_number("checkpoint_keep", keep), 2**31 - 1),
+    )
 
 
 def weakly(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -67,6 +90,7 @@ class Run(ABC):
         make: Callable[[CoreGroup], Core],
         on_round: Callable[[Any], object] | None,
         group: Group | None,
+        checkpoints: Checkpoints | None,
     ) -> None:
         if on_round is not None and not callable(on_round):
             raise TypeError(f"on_round must be a function, not {on_round!r}")
@@ -74,6 +98,10 @@ class Run(ABC):
         self._core = make(self.group._core)
         self._on_round = on_round
         self._entered = False
+        self._tracked: list[Tracked] = []
+        self._saves = checkpoints is not None
+        if checkpoints is not None:
+            self._core.save_to(*checkpoints)
 
     @abstractmethod
     def _names(self) -> list[tuple[str, Role]]:
@@ -87,6 +115,10 @@ class Run(ABC):
     def _written(self) -> None:
         """The core has written to that memory."""
 
+    @abstractmethod
+    def _exported(self) -> list[Exported]:
+        """What `atoll export` is to write."""
+
     def _repair(self) -> None:
         """This peer's update was not finite, or too large."""
         return
@@ -99,6 +131,8 @@ class Run(ABC):
         if self._entered:
             raise Error("a run can be entered only once; make a new one")
         self._entered = True
+        if self._saves:
+            self._core.export_as(self._exported())
         callbacks = self._locate, self._written, self._repair, self._after_round
         self._core.join(self._names(), *map(weakly, callbacks))
         return self
@@ -119,6 +153,16 @@ class Run(ABC):
         """Adds to the means in `last_round.metrics`. Values that are not finite are left out."""
         for key, value in metrics.items():
             self._core.log(key, float(value))
+
+    def track(self, name: str, obj: Stateful) -> None:
+        """Saves an object with this slot's checkpoints, and restores it now if it was saved."""
+        if not isinstance(name, str):
+            raise TypeError(f"track takes a name and then an object, not {name!r}")
+        tracked = Tracked(name, obj)
+        if self._saves:
+            tracked.save()
+        self._core.track(name, weakly(tracked.save), weakly(tracked.allocate), weakly(tracked.load))
+        self._tracked.append(tracked)
 
     @contextlib.contextmanager
     def shared(self) -> Iterator[None]:
@@ -178,6 +222,11 @@ class DiLoCoRun(Run):
         compression: Compression,
         weight: float,
         offload: bool | Literal["auto"],
+        quorum: int | None,
+        grace: Seconds | Literal["auto"] | None,
+        checkpoint: Folder | None,
+        checkpoint_every: Seconds | None,
+        checkpoint_keep: int | None,
         on_round: Callable[[Any], object] | None,
         group: Group | None,
     ) -> None:
@@ -191,8 +240,12 @@ class DiLoCoRun(Run):
             check_compression(compression),
             float(weight),
             None if offload == "auto" else offload,
+            None if quorum is None else min(whole_number("quorum", quorum), 2**31 - 1),
+            grace is not None,
+            None if grace is None or grace == "auto" else seconds("grace", grace),
         )
-        super().__init__(lambda core: _core.DiLoCo(core, *settings), on_round, group)
+        checkpoints = check_checkpoints(checkpoint, checkpoint_every, checkpoint_keep)
+        super().__init__(lambda core: _core.DiLoCo(core, *settings), on_round, group, checkpoints)
 
     @contextlib.contextmanager
     def shared(self) -> Iterator[None]:

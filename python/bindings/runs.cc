@@ -4,6 +4,7 @@
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include "atoll/data_parallel.h"
@@ -16,6 +17,8 @@ namespace {
 using namespace nb::literals;
 using Callback = std::function<void()>;
 using Names = std::vector<std::pair<std::string, Role>>;
+using Exports =
+    std::vector<std::tuple<std::string, std::string, std::string, std::optional<Shape>>>;
 
 // Python sees the run from the first on_round on, which comes while it is still being made. The
 // garbage collector must never commit a round.
@@ -34,6 +37,9 @@ class AnyRun {
   }
 
  protected:
+  bool started() const { return visible_ != nullptr; }
+  Group& group() { return group_; }
+
   template <class Strategy, class Options>
   void open(Model model, Options options, Callback on_round) {
     options.on_round = [this, on_round = std::move(on_round)](Strategy& run) {
@@ -79,6 +85,24 @@ Model model_of(const Names& names, const nb::callable& locate, Callback written,
   return model;
 }
 
+// `save` gives a form, pairs and what keeps their arrays alive. `allocate` is as for a call.
+Tracked tracked_of(const nb::callable& save, const nb::callable& allocate, Callback load) {
+  const auto release = [](nb::object* owner) {
+    const nb::gil_scoped_acquire lock;
+    delete owner;
+  };
+  return {[release, save = nb::cast<std::function<nb::tuple()>>(save)] {
+            const nb::gil_scoped_acquire lock;
+            const nb::tuple saved = save();
+            return ExtraState{nb::cast<std::string>(saved[0]),
+                              located(nb::cast<nb::list>(saved[1])),
+                              std::shared_ptr<nb::object>(new nb::object(saved[2]), release)};
+          },
+          [held = nb::cast<Callback>(allocate),
+           make = allocator(allocate)](const Arrival& arrival) { make(arrival); },
+          std::move(load)};
+}
+
 template <class Strategy, class Options>
 class Wrapped : public AnyRun {
  public:
@@ -90,6 +114,35 @@ class Wrapped : public AnyRun {
                    std::move(on_round));
   }
   Options& options() { return options_; }
+
+  void save_to(const nb::bytes& folder, std::optional<double> every, std::optional<int> keep) {
+    CheckpointOptions& checkpoint = options_.checkpoint;
+    checkpoint.folder.assign(folder.c_str(), folder.size());
+    if (every) checkpoint.every = std::chrono::duration<double>(*every);
+    if (keep) checkpoint.keep = *keep;
+  }
+
+  void export_as(const Exports& exports) {
+    for (const auto& [name, tensor, dtype, shape] : exports) {
+      options_.checkpoint.exported.push_back({name, tensor, dtype, shape});
+    }
+  }
+
+  void track(const std::string& name, const nb::callable& save, const nb::callable& allocate,
+             Callback load) {
+    Tracked object = tracked_of(save, allocate, std::move(load));
+    const WithoutGil unlocked;
+    if (started()) return get().track(name, std::move(object));
+    options_.checkpoint.track(group(), name, std::move(object));
+  }
+
+  static auto bind(nb::module_& module, const char* name) {
+    return nb::class_<Wrapped, AnyRun>(module, name)
+        .def("save_to", &Wrapped::save_to, "folder"_a, "every"_a.none(), "keep"_a.none())
+        .def("export_as", &Wrapped::export_as, "exports"_a)
+        .def("track", &Wrapped::track, "name"_a, "save"_a, "allocate"_a, "load"_a)
+        .def("join", &Wrapped::join, "names"_a, "locate"_a, "written"_a, "repair"_a, "on_round"_a);
+  }
 
  private:
   Options options_;
@@ -110,25 +163,38 @@ auto on_run(Result (Strategy::*method)() const) {
 }
 
 void bind_diloco(nb::module_& module) {
-  nb::class_<WrappedDiLoCo, AnyRun>(module, "DiLoCo")
+  WrappedDiLoCo::bind(module, "DiLoCo")
       .def(
           "__init__",
           [](WrappedDiLoCo* run, const Group& group, std::int64_t sync_every, double outer_lr,
              double outer_momentum, std::optional<std::int64_t> outer_warmup,
-             std::string_view compression, double weight, std::optional<bool> offload) {
-            new (run) WrappedDiLoCo(group, {sync_every,
-                                            outer_lr,
-                                            outer_momentum,
-                                            outer_warmup,
-                                            parse_compression(compression),
-                                            weight,
-                                            {},
-                                            offload});
+             std::string_view compression, double weight, std::optional<bool> offload,
+             std::optional<int> quorum, bool limited, std::optional<double> grace) {
+            const Grace unnamed = limited ? Grace::automatic() : Grace::none();
+            new (run)
+                WrappedDiLoCo(group, {sync_every,
+                                      outer_lr,
+                                      outer_momentum,
+                                      outer_warmup,
+                                      parse_compression(compression),
+                                      weight,
+                                      {},
+                                      offload,
+                                      quorum,
+                                      grace ? std::chrono::duration<double>(*grace) : unnamed});
           },
           "group"_a, "sync_every"_a, "outer_lr"_a, "outer_momentum"_a, "outer_warmup"_a.none(),
-          "compression"_a, "weight"_a, "offload"_a.none())
-      .def("join", &WrappedDiLoCo::join, "names"_a, "locate"_a, "written"_a, "repair"_a,
-           "on_round"_a)
+          "compression"_a, "weight"_a, "offload"_a.none(), "quorum"_a.none(), "limited"_a,
+          "grace"_a.none())
+      .def(
+          "track_optimizer",
+          [](WrappedDiLoCo& run, const nb::callable& save, const nb::callable& allocate,
+             Callback load) {
+            Tracked& optimizer = run.options().checkpoint.tracked["inner-optimizer"];
+            optimizer = tracked_of(save, allocate, std::move(load));
+            optimizer.settled = true;
+          },
+          "save"_a, "allocate"_a, "load"_a)
       .def("step", on_run(&DiLoCo::step), Unlocked())
       .def("swap_in_shared", on_run(&DiLoCo::swap_in_shared), Unlocked())
       .def("swap_out_shared", on_run(&DiLoCo::swap_out_shared), Unlocked())
@@ -136,21 +202,16 @@ void bind_diloco(nb::module_& module) {
       .def("fingerprint", on_run(&DiLoCo::fingerprint));
 }
 
-// `save` gives a form and pairs, and `allocate` is as for a call. Both keep their arrays alive.
 void prepare(WrappedDataParallel& run, std::vector<std::size_t> sparse, Stream stream,
              const nb::callable& save, const nb::callable& allocate, Callback load,
              std::function<bool()> loss_is_scaled) {
   DataParallelOptions& options = run.options();
   options.sparse = std::move(sparse);
   options.stream = reinterpret_cast<void*>(stream);  // NOLINT(performance-no-int-to-ptr)
-  options.save = [save = nb::cast<std::function<nb::tuple()>>(save)] {
-    const nb::gil_scoped_acquire lock;
-    const nb::tuple saved = save();
-    return ExtraState{nb::cast<std::string>(saved[0]), located(nb::cast<nb::list>(saved[1]))};
-  };
-  options.allocate = [held = nb::cast<Callback>(allocate),
-                      make = allocator(allocate)](const Arrival& arrival) { make(arrival); };
-  options.load = std::move(load);
+  Tracked state = tracked_of(save, allocate, std::move(load));
+  options.save = std::move(state.save);
+  options.allocate = std::move(state.allocate);
+  options.load = std::move(state.load);
   options.loss_is_scaled = std::move(loss_is_scaled);
 }
 
@@ -165,7 +226,7 @@ void bind_data_parallel(nb::module_& module) {
   const auto get = [](WrappedDataParallel& run) -> auto& {
     return static_cast<DataParallel&>(run.get());
   };
-  nb::class_<WrappedDataParallel, AnyRun>(module, "DataParallel")
+  WrappedDataParallel::bind(module, "DataParallel")
       .def(
           "__init__",
           [](WrappedDataParallel* run, const Group& group, std::string_view compression,
@@ -176,8 +237,6 @@ void bind_data_parallel(nb::module_& module) {
           "group"_a, "compression"_a, "bucket_bytes"_a.none(), "weight"_a)
       .def("prepare", &prepare, "sparse"_a, "stream"_a, "save"_a, "allocate"_a, "load"_a,
            "loss_is_scaled"_a)
-      .def("join", &WrappedDataParallel::join, "names"_a, "locate"_a, "written"_a, "repair"_a,
-           "on_round"_a)
       .def(
           "locate_buffers",
           [get](WrappedDataParallel& run, const nb::list& pairs) {
@@ -223,7 +282,8 @@ void bind_runs(nb::module_& module) {
       .def_ro("rejected", &Round::rejected)
       .def_ro("metrics", &Round::metrics)
       .def_ro("seconds", &Round::seconds)
-      .def_ro("bytes_sent", &Round::bytes_sent);
+      .def_ro("bytes_sent", &Round::bytes_sent)
+      .def_ro("generation", &Round::generation);
 
   nb::class_<AnyRun>(module, "Run")
       .def("finish", on_run(&Run::finish), Unlocked())

@@ -28,6 +28,7 @@ void write_model(const Folder& folder, Reader& shared, Draft& draft) {
   if (manifest.strategy.empty()) {
     throw Error(fmt::format("{} is only a part of a checkpoint; name its folder", shared.path()));
   }
+  shared.verify();
   // Hugging Face's loaders look for `format`.
   Header header{.metadata = {{"format", "pt"},
                              {"run", manifest.at.run},

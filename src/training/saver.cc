@@ -247,7 +247,6 @@ std::optional<Standing> Saver::load(std::string_view strategy, const Tensors& te
   if (!folder_) return std::nullopt;
   recipes_for(tensors, options_.exported);
   await_writer();
-  std::optional<Standing> found;
   try {
     folder_->use_newest({}, {}, [&](Reader& reader) {
       const checkpoints::Manifest& manifest = reader.manifest();
@@ -256,16 +255,16 @@ std::optional<Standing> Saver::load(std::string_view strategy, const Tensors& te
       require_tensors(reader, tensors, Role::buffer);
       reader.verify();
       use(reader);
-      found = manifest.at;
-      if (manifest.frozen.empty() || folder_->has(manifest.frozen)) saved_ = found;
-      log::info("loaded {}, which is at step {}", reader.path(), found->step);
+      loaded_ = manifest.at;
+      if (manifest.frozen.empty() || folder_->has(manifest.frozen)) saved_ = loaded_;
+      log::info("loaded {}, which is at step {}", reader.path(), loaded_->step);
     });
   } catch (const Damaged& damage) {
     throw Error(fmt::format(
         "no checkpoint can be loaded: {}. Restore one, or empty the folder to go on without",
         damage.what()));
   }
-  return found;
+  return loaded_;
 }
 
 // All checkpoints depend on that one file, so a peer that has the same tensors does without it.
@@ -334,9 +333,10 @@ void Saver::restore_own(const Standing& now) {
 
 void Saver::track(const std::string& name, Tracked object) {
   check_new_object(options_, name, object);
-  if (joined_) {
+  // A peer that came after the run's end has not joined, and stays at its checkpoint.
+  if (const std::optional<Standing>& at = joined_ ? joined_ : loaded_) {
     await_writer();
-    restore_object(*folder_, Key::of(*joined_), name, object);
+    restore_object(*folder_, Key::of(*at), name, object);
   }
   options_.tracked.emplace(name, std::move(object));
 }

@@ -73,6 +73,7 @@ class Saver {
   CheckpointOptions options_;
   std::function<bool()> forked_;
   net::Duration last_time_;
+  std::optional<coordinator::Standing> loaded_;
   std::optional<coordinator::Standing> joined_;
   std::optional<coordinator::Standing> unsettled_;  // Saved in this pass of the loop.
 

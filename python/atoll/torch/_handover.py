@@ -1,74 +1,62 @@
-"""What a data-parallel replica holds beside its model, as JSON and tensors. Nothing is pickled."""
+"""The optimizers' state, for a data-parallel newcomer or a checkpoint."""
 
-import json
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch.optim import Optimizer
 
 from atoll._messages import Wanted
-from atoll._tree import flatten, from_json, to_json
-from atoll.errors import Error
-from atoll.torch._tensors import TORCH
-
-
-class _Unsendable(str):
-    """Stands for a value of the type that it names."""
+from atoll._packing import Packed, Unpackable, Unpacker, pack
+from atoll._tree import flatten
+from atoll.errors import Error, Mismatch
 
 
 class Handover:
     """Carries the optimizers' state, and a dict of plain values beside it."""
 
-    def __init__(self, optimizers: Sequence[Optimizer], scheduled: Sequence[Optimizer]) -> None:
+    def __init__(
+        self, optimizers: Sequence[Optimizer], scheduled: Sequence[Optimizer], strict: bool
+    ) -> None:
+        """`strict` refuses state that could not be loaded as it is saved, and not only then."""
         self._optimizers = optimizers
         self._scheduled = scheduled
-        self._tensors: list[torch.Tensor] = []
+        self._strict = strict
+        self._unpacker = Unpacker()
 
-    def save(self, others: dict[str, Any]) -> tuple[str, list[tuple[Any, int]]]:
-        self._tensors = []
-        state = {"optimizers": [one.state_dict() for one in self._optimizers], **others}
-        form = json.dumps(to_json(state, self._encode))
-        return form, [(TORCH.export(tensor), TORCH.stream(tensor)) for tensor in self._tensors]
+    def save(self, **others: Any) -> Packed:
+        states = [one.state_dict() for one in self._optimizers]
+        packed = pack({"optimizers": states, "kinds": self._kinds(), **others}, None)
+        if self._strict and '["unpackable",' in packed[0]:
+            pack([state["state"] for state in states], "the optimizer's state")
+        return packed
 
-    def _encode(self, value: Any) -> list[Any]:
-        if isinstance(value, torch.Tensor):
-            self._tensors.append(TORCH.dense(value.detach().to_dense()))
-            return ["sparse" if value.is_sparse else "tensor", len(self._tensors) - 1]
-        if isinstance(value, np.generic):
-            value = value.item()
-        plain = isinstance(value, str | int | float)
-        return ["value", value] if plain else ["unsendable", type(value).__name__]
-
-    def _decode(self, node: list[Any]) -> Any:
-        kind, value = node
-        if kind in ("tensor", "sparse"):
-            return self._tensors[value] if kind == "tensor" else self._tensors[value].to_sparse(1)
-        return value if kind == "value" else _Unsendable(value)
-
-    def allocate(self, wanted: Wanted, form: bytes, _: object) -> tuple[list[Any], int]:
-        self._form = form
-        self._tensors = [
-            torch.empty(shape, dtype=getattr(torch, dtype), device="cpu") for dtype, shape in wanted
+    def _kinds(self) -> list[str]:
+        """A subclass that only adds logging keeps its base's state."""
+        return [
+            next(
+                kind for kind in type(one).__mro__ if kind.__module__.startswith("torch.")
+            ).__name__
+            for one in self._optimizers
         ]
-        return [TORCH.export(tensor) for tensor in self._tensors], 0
+
+    def allocate(self, wanted: Wanted, form: bytes, rows: object) -> tuple[list[Any], int]:
+        return self._unpacker.allocate(wanted, form, rows)
 
     def load(self) -> dict[str, Any]:
-        state: dict[str, Any] = from_json(json.loads(self._form), self._decode)
-        if len(state["optimizers"]) != len(self._optimizers):
-            raise Error(
-                f"the run has {len(state['optimizers'])} optimizers, and this peer has "
-                f"{len(self._optimizers)}"
+        state: dict[str, Any] = self._unpacker.result()
+        if state["kinds"] != self._kinds():
+            raise Mismatch(
+                f"the run's optimizers are {', '.join(state['kinds'])}, and this peer has "
+                f"{', '.join(self._kinds())}"
             )
         for optimizer, theirs in zip(self._optimizers, state.pop("optimizers"), strict=True):
             self._load_optimizer(optimizer, theirs)
-        self.release()
         return state
 
     def _load_optimizer(self, optimizer: Optimizer, theirs: dict[str, Any]) -> None:
         for path, value in flatten(theirs["state"], "state"):
-            if isinstance(value, _Unsendable):
+            if isinstance(value, Unpackable):
                 raise Error(f"the optimizer's {path} is a {value}, which cannot be sent to a peer")
         groups = optimizer.state_dict()["param_groups"]
         if [group["params"] for group in groups] != [g["params"] for g in theirs["param_groups"]]:
@@ -79,9 +67,17 @@ class Handover:
             own_keys.add("lr")
         for own, other in zip(groups, theirs["param_groups"], strict=True):
             for key in other.keys() - own_keys:
-                if not any(isinstance(leaf, _Unsendable) for _, leaf in flatten(other[key])):
+                if not any(isinstance(leaf, Unpackable) for _, leaf in flatten(other[key])):
                     own[key] = other[key]
         optimizer.load_state_dict({**theirs, "param_groups": groups})
+        _match_layouts(optimizer)
 
-    def release(self) -> None:
-        self._tensors = []
+
+def _match_layouts(optimizer: Optimizer) -> None:
+    """A fused step walks a parameter and its moments in the order of their memory."""
+    for parameter, state in optimizer.state.items():
+        if not isinstance(parameter, torch.Tensor) or parameter.is_contiguous():
+            continue
+        for key, value in state.items():
+            if torch.is_tensor(value) and value.shape == parameter.shape and not value.is_sparse:
+                state[key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)

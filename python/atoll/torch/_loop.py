@@ -8,10 +8,12 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from torch.utils.hooks import RemovableHandle
 
+from atoll._checkpoints import Exported, Stateful, Tracked
 from atoll._core import Role
 from atoll.errors import Error
 from atoll.run import Run
-from atoll.torch._scheduler import SchedulerClock
+from atoll.torch._handover import Handover
+from atoll.torch._scheduler import SchedulerClock, set_rates
 from atoll.torch._state import ModelState
 
 T = TypeVar("T")
@@ -70,6 +72,7 @@ class TorchRun(Run):
     def _watch_loop(self, starts: Sequence[int]) -> None:
         """Once this peer has joined. `starts` says where the schedulers stood at step 0."""
         try:
+            self._restore_rates(self._tracked)
             self._clocks = [
                 SchedulerClock(scheduler, start, self._core.step_count)
                 for scheduler, start in zip(self._schedulers, starts, strict=False)
@@ -85,6 +88,22 @@ class TorchRun(Run):
         while self._hooks:
             self._hooks.pop().remove()
         super().__exit__(kind, *details)
+
+    def _make_handover(self) -> Handover:
+        return Handover(self._optimizers, [one.optimizer for one in self._schedulers], self._saves)
+
+    def track(self, name: str, obj: Stateful) -> None:
+        """Saves an object with this slot's checkpoints, and restores it now if it was saved. The
+        run's own model, optimizers and schedulers need no tracking."""
+        if not any(obj is own for own in (self._model, *self._optimizers, *self._schedulers)):
+            super().track(name, obj)
+            self._restore_rates(self._tracked[-1:])
+
+    def _restore_rates(self, tracked: list[Tracked]) -> None:
+        """An optimizer is saved within its step, before the loop's scheduler sets the next rate."""
+        for one in tracked:
+            if one.restored and isinstance(one.target, LRScheduler):
+                set_rates(one.target, getattr(one.target, "_last_lr", []))
 
     def log(self, **metrics: SupportsFloat) -> None:
         """Adds to the means in `last_round.metrics`, without waiting for the GPU."""
@@ -120,10 +139,16 @@ class TorchRun(Run):
         self._stepped.add(optimizer)
         if again or len(self._stepped) == len(self._optimizers):
             self._stepped = {optimizer} if again else set()
-            self._core.step()
+            self._end_step()
+
+    def _end_step(self) -> None:
+        self._core.step()
 
     def _names(self) -> list[tuple[str, Role]]:
         return self._state.names()
+
+    def _exported(self) -> list[Exported]:
+        return self._state.exported(self._model)
 
     def _locate(self) -> list[tuple[Any, int]]:
         self._read_metrics()

@@ -1,13 +1,24 @@
 """Keeps a learning-rate scheduler on the run's step."""
 
+import copy
 import warnings
+from typing import Any
 
+import torch
 from torch.optim.lr_scheduler import LRScheduler
 
 from atoll.errors import Error
 
 # A loop that steps its scheduler, but misses this many steps in a row, steps it by the epoch.
 _MOST_MISSED = 8
+
+
+def set_rates(scheduler: LRScheduler, rates: list[Any]) -> None:
+    for group, rate in zip(scheduler.optimizer.param_groups, rates, strict=False):
+        if isinstance(group["lr"], torch.Tensor):
+            group["lr"].fill_(rate)
+        else:
+            group["lr"] = rate
 
 
 class SchedulerClock:
@@ -17,9 +28,25 @@ class SchedulerClock:
         """`start` is where the founders' scheduler stood when the run began."""
         self._scheduler = scheduler
         self._start = start
+        self._origin = copy.deepcopy((scheduler.state_dict(), self._rates()))
         self._advance(step)
         self._seen = scheduler.last_epoch
         self._missed = 0
+
+    def _rates(self) -> list[Any]:
+        return [group["lr"] for group in self._scheduler.optimizer.param_groups]
+
+    def epoch_at(self, step: int) -> int:
+        """Where `keep_up` would leave it."""
+        return max(self._start + step, self._scheduler.last_epoch)
+
+    def jump(self, step: int, back: bool = False) -> None:
+        """The run's step has moved, through no fault of the loop's."""
+        if back:
+            state, rates = copy.deepcopy(self._origin)
+            self._scheduler.load_state_dict(state)
+            set_rates(self._scheduler, rates)
+        self.reach(self._start + step)
 
     def reach(self, epoch: int) -> None:
         self._advance(epoch - self._start)
@@ -33,7 +60,7 @@ class SchedulerClock:
                     "optimizer, and scheduler= keeps it on the optimizer's step; leave it out"
                 )
             self._missed = 0
-        self._missed += self._advance(step)
+        self._missed += min(self._advance(step), 1)
         self._seen = self._scheduler.last_epoch
 
     def _advance(self, step: int) -> int:

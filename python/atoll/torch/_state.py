@@ -7,12 +7,23 @@ from typing import Any
 
 import torch
 
+from atoll._checkpoints import Exported
 from atoll._core import Role
 from atoll.errors import Error
 from atoll.torch._tensors import SUPPORTED, TORCH
 
 # Each tensor, and the dense form of it that the core has.
 _Located = list[tuple[torch.Tensor, torch.Tensor]]
+
+# What safetensors calls the dtypes that the core has only as bytes or as pairs.
+_LABELS = {
+    "complex64": "C64",
+    "float8_e4m3fn": "F8_E4M3",
+    "float8_e5m2": "F8_E5M2",
+    "uint16": "U16",
+    "uint32": "U32",
+    "uint64": "U64",
+}
 
 
 @dataclass
@@ -60,6 +71,18 @@ class ModelState:
 
     def names(self) -> list[tuple[str, Role]]:
         return [(entry.name, entry.role) for entry in self._entries]
+
+    def exported(self, model: torch.nn.Module) -> list[Exported]:
+        """Each tensor of `state_dict()`, which names a tied one more than once."""
+        # Of parameters that share their memory, any has the values.
+        names = {_identity(entry.find()): entry.name for entry in self._entries}
+        exported = []
+        for key, value in model.state_dict(keep_vars=True).items():
+            if isinstance(value, torch.Tensor) and (source := names.get(_identity(value))):
+                label = _LABELS.get(str(value.dtype).removeprefix("torch."), "")
+                shape = list(value.shape) if label else None
+                exported.append((_uncompiled(key), source, label, shape))
+        return exported
 
     def trained(self) -> list[torch.Tensor]:
         return [entry.find() for entry in self._entries if entry.role == Role.trained]
@@ -133,14 +156,18 @@ def _write_back(located: _Located) -> None:
     located.clear()
 
 
+def _uncompiled(path: str) -> str:
+    """A peer that compiles its model has the same model as one that does not."""
+    return ".".join(part for part in path.split(".") if part != "_orig_mod")
+
+
 def _walk(model: torch.nn.Module, optimizers: Sequence[torch.optim.Optimizer]) -> Iterator[_Entry]:
     def role(parameter: torch.Tensor) -> Role:
         return Role.trained if parameter.requires_grad else Role.frozen
 
     saved = {id(value) for value in model.state_dict(keep_vars=True).values()}
     for path, module in model.named_modules():
-        # A peer that compiles its model has the same model as one that does not.
-        prefix = "".join(f"{part}." for part in path.split(".") if part not in ("", "_orig_mod"))
+        prefix = _uncompiled(f"{path}.").removeprefix(".")
         for key, parameter in module.named_parameters(recurse=False):
             yield _Entry(prefix + key, role(parameter), partial(getattr, module, key))
         for key, buffer in module.named_buffers(recurse=False):

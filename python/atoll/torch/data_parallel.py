@@ -12,10 +12,11 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.hooks import RemovableHandle
 
 from atoll import _core
+from atoll._checkpoints import Folder, Seconds
+from atoll._packing import Packed
 from atoll.group import Compression, Group
-from atoll.run import check_compression, weakly, whole_number
+from atoll.run import check_checkpoints, check_compression, weakly, whole_number
 from atoll.torch._gradients import Gradients, sparse_among
-from atoll.torch._handover import Handover
 from atoll.torch._loop import TorchRun, listed
 from atoll.torch._scalers import Scalers
 from atoll.torch._state import ModelState
@@ -46,6 +47,9 @@ class DataParallel(TorchRun):
         compression: Compression = "none",
         bucket_bytes: int | None = None,
         weight: float = 1.0,
+        checkpoint: Folder | None = None,
+        checkpoint_every: Seconds | None = None,
+        checkpoint_keep: int | None = None,
         scheduler: LRScheduler | Sequence[LRScheduler] | None = None,
         scaler: GradScaler | Sequence[GradScaler] | None = None,
         on_round: Callable[["DataParallel"], object] | None = None,
@@ -58,14 +62,16 @@ class DataParallel(TorchRun):
         if bucket_bytes is not None and whole_number("bucket_bytes", bucket_bytes) < 1:
             raise ValueError(f"bucket_bytes must be at least 1, and it is {bucket_bytes}")
         settings = check_compression(compression), bucket_bytes, float(weight)
-        super().__init__(lambda core: _core.DataParallel(core, *settings), on_round, group)
-        self._handover = Handover(self._optimizers, [one.optimizer for one in self._schedulers])
+        saving = check_checkpoints(checkpoint, checkpoint_every, checkpoint_keep)
+        super().__init__(lambda core: _core.DataParallel(core, *settings), on_round, group, saving)
+        self._handover = self._make_handover()
         self._syncing = True
         self._pass = -1  # The backward pass whose end is awaited.
         self._unsynced = False
         self._fresh: set[Optimizer] = set()  # Those that have not stepped since the last mean.
         self._steps = dict.fromkeys(self._optimizers, 0)
         self._fetched: dict[str, Any] = {}
+        self._joining = True
         self._insist_on_entry()
 
     def __enter__(self) -> "DataParallel":
@@ -84,10 +90,10 @@ class DataParallel(TorchRun):
         self._gradients = Gradients(self._core, parameters, sparse)
         super().__enter__()
 
+        self._joining = False
         fetched, self._fetched = self._fetched, {}
         epochs = fetched.get("epochs") or self._epochs()
         self._watch_loop([epoch - self._core.step_count for epoch in epochs])
-        self._handover.release()
         for index, parameter in enumerate(parameters):
             watch: Callable[..., RemovableHandle] = parameter.register_post_accumulate_grad_hook
             self._hooks.append(watch(partial(self._on_gradient, index)))
@@ -151,7 +157,6 @@ class DataParallel(TorchRun):
         self._read_metrics()
         self._gradients.average(self._settings())
         self._state.buffers_written()
-        self._handover.release()
         self._unsynced = False
         self._fresh = set(self._optimizers)
 
@@ -176,18 +181,19 @@ class DataParallel(TorchRun):
         super()._before_step(optimizer)
 
     def _epochs(self) -> list[int]:
-        self._keep_time()
+        if self._clocks:
+            return [clock.epoch_at(self._core.step_count) for clock in self._clocks]
         return [scheduler.last_epoch for scheduler in self._schedulers]
 
-    def _save(self) -> tuple[str, list[tuple[Any, int]]]:
-        trained = self._state.trained()
+    def _save(self) -> Packed:
+        frozen = [index for index, one in enumerate(self._state.trained()) if not one.requires_grad]
+        # A peer that is still joining passes on what its checkpoint had.
+        loaded = self._fetched if self._joining else {}
         return self._handover.save(
-            {
-                "epochs": self._epochs(),
-                "steps": list(self._steps.values()),
-                "scalers": self._scalers.save(),
-                "frozen": [index for index, one in enumerate(trained) if not one.requires_grad],
-            }
+            epochs=loaded.get("epochs") or self._epochs(),
+            steps=list(self._steps.values()),
+            scalers=self._scalers.save(),
+            frozen=loaded.get("frozen", frozen),
         )
 
     def _load(self) -> None:

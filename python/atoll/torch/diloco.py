@@ -9,10 +9,11 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.hooks import RemovableHandle
 
+from atoll._checkpoints import Folder, Seconds
 from atoll._core import Role
 from atoll.errors import Error
 from atoll.group import Compression, Group
-from atoll.run import DiLoCoRun
+from atoll.run import DiLoCoRun, weakly
 from atoll.torch._loop import MOST_SCHEDULERS, TorchRun
 from atoll.torch._state import ModelState
 
@@ -38,6 +39,11 @@ class DiLoCo(TorchRun, DiLoCoRun):
         compression: Compression = "int8",
         weight: float = 1.0,
         offload: bool | Literal["auto"] = "auto",
+        quorum: int | None = None,
+        grace: Seconds | Literal["auto"] | None = "auto",
+        checkpoint: Folder | None = None,
+        checkpoint_every: Seconds | None = None,
+        checkpoint_keep: int | None = None,
         scheduler: LRScheduler | Sequence[LRScheduler] | None = None,
         on_round: Callable[["DiLoCo"], object] | None = None,
         group: Group | None = None,
@@ -51,9 +57,18 @@ class DiLoCo(TorchRun, DiLoCoRun):
             compression=compression,
             weight=weight,
             offload=offload,
+            quorum=quorum,
+            grace=grace,
+            checkpoint=checkpoint,
+            checkpoint_every=checkpoint_every,
+            checkpoint_keep=checkpoint_keep,
             on_round=on_round,
             group=group,
         )
+        self._handover = self._make_handover()
+        own = self._handover
+        self._core.track_optimizer(weakly(own.save), weakly(own.allocate), weakly(own.load))
+        self._expected = 0  # The step count, unless a round makes it jump.
         self._insist_on_entry()
 
     def __enter__(self) -> "DiLoCo":
@@ -83,6 +98,28 @@ class DiLoCo(TorchRun, DiLoCoRun):
                     "momentum would carry them further. Load them before the `with` line"
                 )
         super()._before_step(optimizer)
+
+    def _end_step(self) -> None:
+        self._expected = self._core.step_count + 1
+        super()._end_step()
+        self._follow_jump()
+
+    def _after_round(self) -> None:
+        self._follow_jump()
+        super()._after_round()
+
+    def _follow_jump(self) -> None:
+        """A peer that was called in, or that caught up, has skipped steps. Its schedulers go where
+        the others' are, which is one short until the loop or the next step moves them."""
+        if self._hooks and (step := self._core.step_count) != self._expected:
+            for clock in self._clocks:
+                clock.jump(step - 1, back=step < self._expected)
+            self._expected = step
+
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        super().__exit__(kind, *details)
+        for clock in self._clocks if kind is None else []:
+            clock.jump(self._core.step_count)
 
     def _names(self) -> list[tuple[str, Role]]:
         return [("the schedulers' start", Role.frozen), *super()._names()]
