@@ -1,9 +1,11 @@
 #include "cli/hosted_coordinator.h"
 
 #include <fcntl.h>
+#include <fmt/format.h>
 #include <sys/file.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <csignal>
 #include <filesystem>
 
@@ -19,6 +21,8 @@ namespace {
 constexpr auto kTimeToFail = std::chrono::milliseconds(500);
 constexpr std::size_t kMostDescriptors = 1 << 17;
 
+}  // namespace
+
 net::Fd lock_folder(const std::string& folder) {
   if (folder.empty()) return {};
   std::error_code error;
@@ -32,7 +36,16 @@ net::Fd lock_folder(const std::string& folder) {
   return fd;
 }
 
-}  // namespace
+std::string describe(const std::vector<net::Address>& addresses) {
+  std::vector<std::string> texts(addresses.size());
+  std::ranges::transform(addresses, texts.begin(), &net::Address::to_string);
+  return fmt::format("{}", fmt::join(texts, ", "));
+}
+
+void explain_joining(const std::string& invite_path) {
+  log::info("to join, copy the invite to a machine and run: ATOLL_INVITE={} python train.py",
+            invite_path);
+}
 
 coordinator::ServerOptions options_for_serve(const CoordinatorOptions& options) {
   coordinator::ServerOptions server{.folder = options.out,
@@ -54,23 +67,22 @@ coordinator::ServerOptions options_for_launch(const CoordinatorOptions& options)
   return server;
 }
 
-HostedCoordinator::HostedCoordinator(coordinator::ServerOptions options)
-    : lock_(lock_folder(options.folder)) {
+HostedCoordinator::HostedCoordinator(coordinator::ServerOptions options,
+                                     const std::vector<net::Address>& standbys)
+    : lock_(options.shelf ? net::Fd{} : lock_folder(options.folder)) {
   allow_descriptors(kMostDescriptors);
   options.on_failure = [this](const std::string& reason) {
     log::write(log::Level::error, reason);
     failed_ = true;
     stopping_ = env_.after(kTimeToFail, [] { ::kill(::getpid(), SIGTERM); });
   };
-  const bool launched = options.settings.launched;
-  const std::string folder = options.folder;
+  const char* place = options.shelf ? "etcd" : "this folder";
   server_ = std::make_unique<coordinator::Server>(env_, std::move(options));
+  if (!standbys.empty()) server_->set_standbys(standbys);
   for (const coordinator::Progress& run : server_->ledger().runs) {
     if (!run.begun()) continue;
-    if (launched)
-      throw Error(folder + " holds an earlier run, whose model no new peer has; use a new folder");
-    log::info("this folder holds a run that {} round {}",
-              run.finished ? "finished with" : "reached", run.round);
+    log::info("{} holds a run that {} round {}", place, run.finished ? "finished with" : "reached",
+              run.round);
   }
   env_.start();
 }

@@ -13,12 +13,19 @@ namespace libatoll::cli {
 coordinator::ServerOptions options_for_serve(const CoordinatorOptions& options);
 coordinator::ServerOptions options_for_launch(const CoordinatorOptions& options);
 
-/// A coordinator on its own thread, with its folder locked against a second one. If it fails, it
-/// logs why and sends this process SIGTERM.
+/// Creates a folder if need be, and keeps other coordinators out of it. Throws Error.
+net::Fd lock_folder(const std::string& folder);
+
+std::string describe(const std::vector<net::Address>& addresses);
+void explain_joining(const std::string& invite_path);
+
+/// A coordinator on its own thread. If it fails, it logs why and sends this process SIGTERM.
 class HostedCoordinator {
  public:
-  /// Creates the folder if need be; with none it writes no file. Throws Error.
-  explicit HostedCoordinator(coordinator::ServerOptions options);
+  /// Locks the folder, unless the run is on a shelf; with no folder it writes no file. Throws
+  /// Error.
+  explicit HostedCoordinator(coordinator::ServerOptions options,
+                             const std::vector<net::Address>& standbys = {});
   ~HostedCoordinator() { env_.stop(); }
 
   const coordinator::Invite& invite() const { return server_->invite(); }
@@ -27,6 +34,9 @@ class HostedCoordinator {
 
   void on_process_ended(const std::string& name) {
     env_.post([this, name] { server_->on_process_ended(name); });
+  }
+  void set_standbys(const std::vector<net::Address>& standbys) {
+    env_.post([this, standbys] { server_->set_standbys(standbys); });
   }
   /// Runs `task` on that thread, as soon as nobody is connected.
   void when_idle(net::Task task) {

@@ -13,6 +13,8 @@
 namespace libatoll::cli {
 namespace {
 
+std::string not_empty(const std::string& text) { return text.empty() ? "is empty" : ""; }
+
 void add_seconds(CLI::App& command, const std::string& name, double& value,
                  const std::string& help) {
   command.add_option(name, value, help)
@@ -73,7 +75,6 @@ void add_lifetime_options(CLI::App& command, LaunchOptions& options) {
       ->check(CLI::Range(0, 1'000'000'000).description(""));
   add_seconds(command, "--stop-timeout", options.stop_timeout,
               "Seconds that peers have to leave after SIGTERM");
-  const auto not_empty = [](const std::string& text) { return text.empty() ? "is empty" : ""; };
   CLI::Option* invite =
       command.add_option("--invite", options.invite, "Join this run, and start no coordinator")
           ->type_name("FILE")
@@ -83,6 +84,23 @@ void add_lifetime_options(CLI::App& command, LaunchOptions& options) {
       ->type_name("NAME")
       ->check(not_empty)
       ->needs(invite);
+}
+
+void add_etcd_options(CLI::App& command, EtcdOptions& options) {
+  const auto add = [&](const char* name, std::string& value, const char* type, const char* help) {
+    return command.add_option(name, value, help)->type_name(type)->check(not_empty);
+  };
+  CLI::Option* etcd = add("--etcd", options.urls, "URL,...",
+                          "Keep the run in etcd, and stand by while another coordinator leads");
+  add("--etcd-prefix", options.prefix, "KEY", "Where this run's keys start")
+      ->capture_default_str()
+      ->needs(etcd);
+  add("--etcd-ca", options.ca, "FILE",
+      "Who signed etcd's certificates. Default: the system's authorities")
+      ->needs(etcd);
+  CLI::Option* certificate =
+      add("--etcd-cert", options.certificate, "FILE", "The certificate to show etcd")->needs(etcd);
+  certificate->needs(add("--etcd-key", options.key, "FILE", "Its key")->needs(certificate));
 }
 
 // Takes K, M, B and T after a number, as model sizes are written.
@@ -155,6 +173,8 @@ int run(int argc, char** argv) {
   add_count(server, "--slots", serving.slots,
             "The most peers at once, and so the number of data shards");
   add_silence(server, serving.silence);
+  EtcdOptions etcd;
+  add_etcd_options(server, etcd);
 
   BenchOptions measuring;
   CLI::App& benchmark =
@@ -187,7 +207,7 @@ int run(int argc, char** argv) {
     return app.exit(error) == 0 ? 0 : 2;
   }
   if (launcher.parsed()) return launch(launching);
-  if (server.parsed()) return serve(serving);
+  if (server.parsed()) return serve(serving, etcd);
   if (benchmark.parsed()) {
     if (benchmark.count("--peers") + benchmark.count("--hosts") == 0 &&
         benchmark.count("--silence") + benchmark.count("--env") > 0) {

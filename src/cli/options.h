@@ -14,6 +14,14 @@ struct CoordinatorOptions {
   double silence = 10;
 };
 
+struct EtcdOptions {
+  std::string urls;  ///< With commas between them.
+  std::string prefix = "/atoll";
+  std::string ca;  ///< Empty for the system's authorities.
+  std::string certificate;
+  std::string key;
+};
+
 struct LaunchOptions {
   CoordinatorOptions coordinator{.peers = 0};  ///< With 0 peers, `hosts` must count them.
   std::string invite;  ///< The file of a run to join, in place of starting a coordinator.
@@ -45,7 +53,7 @@ struct CoordinateOptions {
 };
 
 /// These return the program's exit status, and throw on what keeps them from starting.
-int serve(const CoordinatorOptions& options);
+int serve(const CoordinatorOptions& options, const EtcdOptions& etcd);
 int launch(LaunchOptions options);
 /// Runs as a peer, or launches itself if `launching` says how many.
 int bench(const BenchOptions& options, LaunchOptions launching);

@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <fmt/core.h>
+#include <poll.h>
 #include <sys/prctl.h>
 #include <sys/signalfd.h>
 #include <sys/socket.h>
@@ -88,6 +89,11 @@ Signals::Signals(std::initializer_list<int> numbers) {
   ::sigprocmask(SIG_BLOCK, &set, nullptr);
   fd_ = net::Fd([&] { return ::signalfd(-1, &set, SFD_CLOEXEC); });
   if (!fd_) throw Error("cannot watch for signals: " + net::last_error());
+}
+
+bool Signals::pending(std::chrono::milliseconds time) const {
+  pollfd watched{fd_.get(), POLLIN, 0};
+  return ::poll(&watched, 1, static_cast<int>(time.count())) > 0;
 }
 
 int Signals::next() const {

@@ -2,6 +2,7 @@
 
 #include <sys/types.h>
 
+#include <chrono>
 #include <initializer_list>
 #include <map>
 #include <string>
@@ -24,6 +25,8 @@ class Signals {
  public:
   explicit Signals(std::initializer_list<int> numbers);
   int fd() const { return fd_.get(); }
+  /// Waits up to `time` for one, and leaves it unread.
+  bool pending(std::chrono::milliseconds time) const;
   /// Waits for one.
   int next() const;
 

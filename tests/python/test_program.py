@@ -265,7 +265,7 @@ def test_a_folder_that_is_in_use_damaged_or_from_a_later_version_is_left_as_it_i
     good = ledger.read_text()
     for text, words in [
         (good[:20], "is damaged"),
-        (good.replace('"format": 1', '"format": 2'), "has format 2"),
+        (good.replace('"format":1', '"format":2'), "has format 2"),
     ]:
         ledger.write_text(text)
         assert f"ledger.json {words}" in run(*command).stderr
@@ -353,8 +353,13 @@ def test_ctrl_z_pauses_the_whole_launch(script):
         assert launcher.wait(PATIENCE) == 0
 
 
-def test_launch_refuses_a_folder_that_holds_an_earlier_run(script, tmp_path):
-    path = script("with atoll.DiLoCo(1.0) as run: run.step(2.0)")
-    command = ["launch", "-n", 1, "--out", tmp_path / "run", path]
-    assert run(*command).returncode == 0
-    assert "holds an earlier run" in run(*command).stderr
+def test_a_launch_in_the_folder_of_a_finished_run_takes_no_steps(script, tmp_path):
+    path = script(
+        "with atoll.DiLoCo(1.0, sync_every=2) as run:\n"
+        "    steps = [run.step(2.0) for _ in run.steps(4)]\n"
+        "print(len(steps), run.finished)\n"
+    )
+    command = ["launch", "-n", 1, "--silence", 1, "--out", tmp_path / "run", path]
+    assert run(*command).stdout == "[peer-0] 4 True\n"
+    again = run(*command)
+    assert (again.returncode, again.stdout) == (0, "[peer-0] 0 True\n"), again.stderr
