@@ -392,6 +392,8 @@ void Saver::save(const Standing& at, bool last, const std::function<void(Batch&)
     Batch batch;
     add_tracked(batch, at, true);
     shared(batch);
+    log::debug("copied the state of round {} in {:.3f} s", at.round,
+               net::seconds(session_.env().now() - last_time_));
     saved_ = at;
     start(std::move(batch), at, last);
   } catch (const std::bad_alloc&) {

@@ -4,10 +4,12 @@ import collections
 import contextlib
 import ctypes
 import json
+import os
 import random
 import re
 import resource
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -26,8 +28,9 @@ from torch.optim import lr_scheduler
 
 import atoll
 import atoll.torch
+from atoll.torch._scheduler import SchedulerClock
 from harness import ATOLL, KILLED, PATIENCE, Barrier, Event, Process, die, wait_for
-from models import bits, make_model, take_step
+from models import bits, loss_at, make_model, take_step
 from test_launchers import jobs, mpirun  # noqa: F401
 
 STRATEGIES = {
@@ -314,16 +317,22 @@ def test_a_job_that_mpirun_ended_resumes(jobs, mpirun):  # noqa: F811
     script = jobs.script(
         """
         import glob, numpy as np
+        class Steps(list):
+            def state_dict(self):
+                return {"taken": np.array(self, "u2")}
+            def load_state_dict(self, state):
+                self[:] = [*state["taken"].tolist(), 99]
         options = dict(sync_every=2, compression="none", outer_lr=1, outer_momentum=0, grace=None)
         with atoll.DiLoCo(np.zeros(3), checkpoint="saves", checkpoint_every=0, **options) as run:
-            steps = []
+            run.track("steps", steps := Steps())
             for step in run.steps(8):
                 if step == 5 and "FAIL" in os.environ:
-                    while run.slot == 0 or not glob.glob("saves/round-00000002-*.safetensors"):
+                    while run.slot == 0 or len(glob.glob("saves/round-00000002-*tensors")) < 3:
                         time.sleep(0.01)
                     os.kill(os.getpid(), 9)
-                run.step(run.params + 2 * run.slot)
                 steps.append(step)
+                run.step(run.params + 2 * run.slot)
+        assert "torch" not in sys.modules
         report(run.group.engine, steps, run.params[0])
         """
     )
@@ -332,7 +341,40 @@ def test_a_job_that_mpirun_ended_resumes(jobs, mpirun):  # noqa: F811
     failing.communicate(timeout=PATIENCE)
     assert failing.returncode != 0
     jobs.run(*command)
-    assert jobs.reports() == [["mpi", [4, 5, 6, 7], 8]] * 2
+    assert jobs.reports() == [["mpi", [0, 1, 2, 3, 99, 4, 5, 6, 7], 8]] * 2
+
+
+def test_sigterm_saves_the_unfinished_round(serve, tmp_path):
+    def before_step(run, step):
+        if step == 6:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    options = {"sync_every": 5, "checkpoint_every": None}
+    first = serve().start(lambda _: count_up(tmp_path / "saves", 9, before_step, **options))
+    assert first.result() == (list(range(7)), 7)
+    assert count_alone(tmp_path / "saves", 9, **options) == ([7, 8], 9)
+
+
+def test_data_parallel_keeps_a_teacher_and_a_loss_scale(tmp_path):
+    def peer(group, folder, steps, scale):
+        student, teacher = make_model(), make_model(1).requires_grad_(False)
+        both = nn.ModuleList([student, teacher])
+        optimizer = torch.optim.Adam(student.parameters(), 0.01)
+        scaler = torch.amp.GradScaler("cpu", init_scale=scale)
+        saving = {"checkpoint": folder, "checkpoint_every": 0, "group": group}
+        with atoll.torch.DataParallel(both, optimizer, scaler=scaler, **saving) as run:
+            for step in run.steps(steps):
+                teacher[0].weight.lerp_(student[0].weight.detach(), 0.5)
+                scaler.scale(loss_at(student, 0, step)).backward()
+                scaler.step(optimizer)
+                scaler.update()
+                optimizer.zero_grad()
+        return bits(both), scaler.get_scale()
+
+    calm = alone(lambda group: peer(group, tmp_path / "calm", 8, 64))
+    alone(lambda group: peer(group, tmp_path / "cut", 5, 64))
+    assert alone(lambda group: peer(group, tmp_path / "cut", 8, 2)) == calm
+    assert len(list(tmp_path.glob("cut/frozen-*"))) == 2
 
 
 # Disks that fail
@@ -679,3 +721,15 @@ def test_a_peer_that_skips_steps_stays_on_the_runs_rate(peers, loop_steps_it):
     assert slow[0] < 60
     assert fast[1:] == slow[1:]
     assert slow[1:] == (60, pytest.approx([0.01 * 0.9**60]))
+
+
+def test_a_scheduler_goes_back_with_a_step_count_that_does():
+    optimizer = torch.optim.SGD(make_model().parameters(), 1)
+    phases = [
+        lr_scheduler.LinearLR(optimizer, 0.5, 1, 2),
+        lr_scheduler.ExponentialLR(optimizer, 0.5),
+    ]
+    clock = SchedulerClock(lr_scheduler.SequentialLR(optimizer, phases, [2]), 0, 9)
+    for step, rate in (4, 0.25), (1, 0.75):
+        clock.jump(step, back=True)
+        assert optimizer.param_groups[0]["lr"] == rate

@@ -1,13 +1,10 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
-#include <limits>
 
 #include "atoll/data_parallel.h"
 #include "atoll/diloco.h"
-#include "base/hash.h"
 #include "base/log.h"
-#include "checkpoints/export.h"
 #include "engines/stream/local_port.h"
 #include "group/session.h"
 #include "kernels/device.h"
@@ -333,6 +330,141 @@ TEST_F(Checkpoints, OnlyTheDraftsOfDeadWritersAreRemoved) {
   folder.sweep();
   EXPECT_EQ(names_with(".part").size(), 2);
   EXPECT_TRUE(names_with("-cc.").empty());
+}
+
+// Every peer adds 1 at each step, and tracks how many steps the run has taken.
+TEST(SimulatedResume, TheNewestStateOnAnyDiskGoesOnAfterAllLosePower) {
+  constexpr std::int64_t kSteps = 12;
+  for_each_seed(60, [&](std::uint64_t seed) {
+    const bool diloco = seed % 2 == 0;
+    const bool shared = seed / 2 % 2 == 0;
+    std::vector<std::shared_ptr<Disk>> disks;
+    for (int slot = 0; slot < 4; ++slot) {
+      disks.push_back(shared && slot > 0 ? disks[0] : std::make_shared<Disk>(seed + slot));
+    }
+    std::int64_t first_step = 0;
+    int finishers = 0;
+    const auto train = [&](Group& group, Host& host) {
+      Floats values(200, first_step > 0 ? -5.0F : 0.0F);
+      Floats gradient(200);
+      std::int64_t place = -1;
+      const CheckpointOptions saving{.folder = "saves", .every = 0s};
+      std::optional<DiLoCo> sparse;
+      std::optional<DataParallel> dense;
+      if (diloco) {
+        sparse.emplace(group, std::span{values},
+                       DiLoCoOptions{.sync_every = 2,
+                                     .compression = Compression::none,
+                                     .grace = Grace::none(),
+                                     .checkpoint = saving});
+      } else {
+        dense.emplace(group, std::span{values}, DataParallelOptions{.checkpoint = saving});
+      }
+      libatoll::Run& run = diloco ? static_cast<libatoll::Run&>(*sparse) : *dense;
+      run.track("place", std::span{&place, 1});
+      EXPECT_EQ(run.step_count(), first_step);
+      EXPECT_LE(place, first_step);
+      if (const auto own = Folder(disks[group.slot()], "saves", group.slot()).list({});
+          !shared && !own.empty()) {
+        EXPECT_GE(place, own.front().round * (diloco ? 2 : 1));
+      }
+      for (const std::int64_t step : run.steps(kSteps)) {
+        EXPECT_NEAR(values.back(), step, 1e-4);
+        host.sleep(host.world().between(1ms, 20ms));
+        std::ranges::fill(gradient, 1.0F);
+        if (dense) dense->average(std::span{gradient});
+        for (std::size_t i = 0; i < values.size(); ++i) values[i] += gradient[i];
+        place = step + 1;
+        diloco ? sparse->step() : dense->step();
+      }
+      run.finish();
+      EXPECT_NEAR(values.front(), kSteps, 1e-4);
+      ++finishers;
+    };
+    const auto run_on = [&](Cluster& cluster, int peers) {
+      cluster.configure = [&](int slot, SessionOptions& options) { options.files = disks[slot]; };
+      finishers = 0;
+      for (int slot = 0; slot < peers; ++slot) {
+        cluster.start(slot, cluster.world.between(0ms, 500ms), train);
+      }
+      cluster.run();
+    };
+
+    Cluster before(seed, 3);
+    for (const auto& disk : disks) disk->lose_power_after(before.world.between(20, 110));
+    run_on(before, 3);
+    for (const auto& disk : disks) disk->reboot();
+
+    const int peers = static_cast<int>(before.world.between(1, 4));
+    for (int slot = 0; slot < peers; ++slot) {
+      const std::vector<Key> keys = Folder(disks[slot], "saves").list({});
+      if (!keys.empty()) first_step = std::max(first_step, keys.front().round * (diloco ? 2 : 1));
+    }
+    Cluster after(seed + 1000, peers);
+    run_on(after, peers);
+    EXPECT_EQ(finishers, peers) << testing::PrintToString(after.errors);
+  });
+}
+
+TEST_F(Checkpoints, PeersThatLoseTheCoordinatorForGoodSaveTheLastCommit) {
+  const DiLoCoOptions options{
+      .sync_every = 3, .compression = Compression::none, .checkpoint = {"saves"}};
+  Cluster cluster(0, 2);
+  cluster.configure = [&](int, SessionOptions& session) { session.files = disk; };
+  for (int slot = 0; slot < 2; ++slot) {
+    cluster.start(slot, {}, [&](Group& group, Host& host) {
+      Floats values(2);
+      DiLoCo run(group, std::span{values}, options);
+      for (const std::int64_t step : run.steps(100)) {
+        host.sleep(1s);
+        if (step == 7) cluster.coordinator().crash();
+        values[0] += 1;
+        run.step();
+      }
+    });
+  }
+  cluster.run(1h);
+  EXPECT_EQ(cluster.errors.size(), 2);
+  alone([&](Group& group, Host&) {
+    Floats values(2, -1);
+    const DiLoCo run(group, std::span{values}, options);
+    EXPECT_EQ(run.step_count(), 6);
+    EXPECT_EQ(values, (Floats{6, 0}));
+  });
+}
+
+TEST_F(Checkpoints, GpuTensorsAreSavedAndLoadedInTheirStreamsOrder) {
+  const auto train = [&](float start, bool offload, std::int64_t steps) {
+    Floats all(3 * 500, start);
+    alone([&](Group& group, Host& host) {
+      const Place place{0, &host};
+      const auto bytes = std::as_writable_bytes(std::span{all});
+      const kernels::Buffer memory = kernels::allocate_scratch(place, bytes.size());
+      const auto third = [&](std::size_t i) {
+        return TensorView(memory.get() + i * bytes.size() / 3, DType::float32, {500}, place);
+      };
+      kernels::copy_async(place, memory.get(), bytes.data(), bytes.size());
+      DiLoCo run(group, Model{.tensors = {{"trained", third(0)}, {"base", third(1), Role::frozen}}},
+                 {.sync_every = 1, .outer_warmup = 0, .offload = offload, .checkpoint = {"saves"}});
+      run.track("moments", third(2));
+      for (const std::int64_t step : run.steps(steps)) {
+        kernels::copy(place, bytes.data(), memory.get(), bytes.size());
+        all.front() += static_cast<float>(step);
+        all.back() += 1;
+        kernels::copy_async(place, memory.get(), bytes.data(), bytes.size());
+        run.step();
+      }
+      run.finish();
+      kernels::copy(place, bytes.data(), memory.get(), bytes.size());
+    });
+    return all;
+  };
+  const Floats calm = train(1, false, 5);
+  for (const bool offload : {false, true}) {
+    *disk = Disk();
+    train(1, offload, 3);
+    EXPECT_EQ(train(9, !offload, 5), calm);
+  }
 }
 
 TEST(Safetensors, AHeaderThatDoesNotFitItsFileIsRefused) {

@@ -1,6 +1,5 @@
 """Keeps a learning-rate scheduler on the run's step."""
 
-import copy
 import warnings
 from typing import Any
 
@@ -28,13 +27,11 @@ class SchedulerClock:
         """`start` is where the founders' scheduler stood when the run began."""
         self._scheduler = scheduler
         self._start = start
-        self._origin = copy.deepcopy((scheduler.state_dict(), self._rates()))
+        self._first_state = scheduler.state_dict()
+        self._first_rates = [float(group["lr"]) for group in scheduler.optimizer.param_groups]
         self._advance(step)
         self._seen = scheduler.last_epoch
         self._missed = 0
-
-    def _rates(self) -> list[Any]:
-        return [group["lr"] for group in self._scheduler.optimizer.param_groups]
 
     def epoch_at(self, step: int) -> int:
         """Where `keep_up` would leave it."""
@@ -43,9 +40,8 @@ class SchedulerClock:
     def jump(self, step: int, back: bool = False) -> None:
         """The run's step has moved, through no fault of the loop's."""
         if back:
-            state, rates = copy.deepcopy(self._origin)
-            self._scheduler.load_state_dict(state)
-            set_rates(self._scheduler, rates)
+            self._scheduler.load_state_dict(self._first_state)
+            set_rates(self._scheduler, self._first_rates)
         self.reach(self._start + step)
 
     def reach(self, epoch: int) -> None:
