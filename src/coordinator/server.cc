@@ -42,11 +42,8 @@ Server::Server(net::Env& env, ServerOptions options)
   listener_ = env_.listen(address, seat->identity, [this](std::unique_ptr<net::Stream> stream) {
     accept(std::move(stream));
   });
-  invite_.addresses = listener_->addresses();
-  seat->port = invite_.addresses.front().port;
-  if (const auto& advertise = options_.advertise) {
-    invite_.addresses = {{advertise->host, advertise->port != 0 ? advertise->port : seat->port}};
-  }
+  seat->port = listener_->addresses().front().port;
+  invite_.addresses = listener_->advertised(options_.advertise);
   invite_.fingerprint = seat->identity.fingerprint;
   const bool still_valid = earlier && earlier->fingerprint == invite_.fingerprint;
   invite_.secret = still_valid ? earlier->secret : env_.random_hex(16);
@@ -88,7 +85,10 @@ bool Server::has_slept() {
 }
 
 void Server::close_all() {
-  for (const auto& [call, connection] : connections_) connection.channel->close();
+  for (const auto& [call, connection] : connections_) {
+    connection.channel->close();
+    if (connection.peer != 0) relay_.dismiss(connection.channel->fingerprint());
+  }
   connections_.clear();
   calls_.clear();
   strangers_.clear();
@@ -122,8 +122,9 @@ void Server::accept(std::unique_ptr<net::Stream> stream) {
   strangers_.insert(call);
   Connection& connection = connections_[call];
   connection.deadline = env_.after(kHelloTime, [this, call] { drop(call, "it showed no invite"); });
+  // It gets no heartbeats, which would tell one whose request was lost to go on waiting.
   connection.channel = net::Channel::open(
-      env_, std::move(stream), {kMaxHelloBytes, kHelloTime},
+      env_, std::move(stream), {kMaxHelloBytes, kHelloTime, false},
       {.frame = [this, call](const net::Frame& frame) { receive(call, frame); },
        .closed = [this, call](const std::string& reason) { drop(call, reason); },
        .farewell = [](const std::string& reason) { return frame_of(removal(reason)); }});
@@ -131,6 +132,11 @@ void Server::accept(std::unique_ptr<net::Stream> stream) {
 
 void Server::receive(Call call, const net::Frame& frame) {
   if (has_slept()) return;
+  if (frame.header().kind == net::Kind::tunnel && strangers_.erase(call) > 0) {
+    relay_.serve(connections_.extract(call).mapped().channel, frame,
+                 net::from_seconds(options_.settings.silence));
+    return when_idle(std::exchange(on_idle_, nullptr));
+  }
   FromPeer message;
   try {
     message = decode_from_peer(frame.text());
@@ -177,6 +183,7 @@ void Server::greet(Call call, Hello hello) {
   connection.peer = id;
   connection.deadline.reset();
   calls_[id] = call;
+  relay_.admit(key);
   strangers_.erase(call);
   connection.channel->set_limits({kMaxMessageBytes, net::from_seconds(options_.settings.silence)});
   if (options_.shelf) send_addresses(call);
@@ -189,7 +196,10 @@ void Server::drop(Call call, const std::string& reason) {
   strangers_.erase(call);
   calls_.erase(connection.peer);
   connection.channel->close();
-  if (connection.peer != 0) carry_out(machine_->on_lost(connection.peer, reason));
+  if (connection.peer != 0) {
+    relay_.dismiss(connection.channel->fingerprint());
+    carry_out(machine_->on_lost(connection.peer, reason));
+  }
   when_idle(std::exchange(on_idle_, nullptr));
 }
 

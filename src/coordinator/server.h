@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "coordinator/machine.h"
+#include "coordinator/relay.h"
 #include "coordinator/store.h"
 #include "net/channel.h"
 
@@ -84,6 +85,7 @@ class Server {
   std::map<PeerId, Call> calls_;
   std::set<Call> strangers_;
   Call last_call_ = 0;
+  Relay relay_{env_};
 
   std::vector<Output> unstored_;  // One write serves all events that came together.
   std::unique_ptr<net::Pending> flushing_;

@@ -1,7 +1,7 @@
 target_sources(atoll PRIVATE
   device_engine.cc open_engine.cc window_link.cc
-  stream/local_port.cc stream/memory_link.cc stream/network_link.cc stream/ring_copier.cc
-  stream/stream_engine.cc)
+  stream/local_port.cc stream/memory_link.cc stream/network_link.cc stream/pathfinder.cc
+  stream/ring_copier.cc stream/stream_engine.cc)
 
 add_subdirectory(gloo)
 add_subdirectory(mpi)

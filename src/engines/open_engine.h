@@ -18,6 +18,7 @@ struct EngineSetup {
   std::unique_ptr<LocalPort> local;  ///< Null to share no memory.
   /// Tells the coordinator of a link that does not work. Safe on any thread.
   std::function<void(const coordinator::Broken&)> report;
+  bool tunnels = true;  ///< Whether a stream may go through a relay.
 };
 
 /// The mpi engine, but for peers on one host, which share memory as in the stream engine.

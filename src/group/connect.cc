@@ -132,6 +132,7 @@ std::shared_ptr<Session> join(const std::shared_ptr<net::RealEnv>& env, SessionO
   }
   if (options.shared_memory)
     session.local_port = [env] { return std::make_unique<engines::LocalPort>(*env); };
+  env->set_relay({session.invite->addresses, session.invite->fingerprint});
   return Session::open(env, std::move(session));
 }
 

@@ -26,12 +26,6 @@ void set_number(Frame& frame, std::uint32_t number) {
   kind = static_cast<Kind>(static_cast<std::uint32_t>(kind) % kNumberStep + number);
 }
 
-Frame signal(Kind kind) {
-  Frame frame(0);
-  frame.header().kind = kind;
-  return frame;
-}
-
 }  // namespace
 
 Bundle::Bundle(Env& env, std::shared_ptr<Channel> first, std::shared_ptr<FramePool> pool)
@@ -42,7 +36,7 @@ Bundle::Bundle(Env& env, std::shared_ptr<Channel> first, std::shared_ptr<FramePo
 
 void Bundle::accept(const std::shared_ptr<Channel>& channel) {
   if (writable_.empty() || lanes_.size() == kMostChannels) return channel->close();
-  channel->send(signal(Kind::text));
+  channel->send(Frame::of_kind(Kind::text));
   add(channel, true);
 }
 
@@ -140,7 +134,7 @@ void Bundle::finish() {
   }
   writable_.clear();
   for (Lane& lane : lanes_) {
-    lane.channel->send(signal(Kind::end));
+    lane.channel->send(Frame::of_kind(Kind::end));
     lane.channel->finish();
   }
 }

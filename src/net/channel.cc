@@ -71,6 +71,13 @@ void Channel::close() {
   drop_outgoing();
 }
 
+std::unique_ptr<Stream> Channel::release() {
+  stream_->watch({});
+  auto stream = std::move(stream_);
+  close();
+  return stream;
+}
+
 void Channel::schedule() {
   if (std::exchange(scheduled_, true)) return;
   env_.post([weak = weak_from_this()] {
@@ -164,7 +171,9 @@ void Channel::tick() {
     }
     return fail(reason);
   }
-  if (ticks_unspoken_ >= kTicksBetweenHeartbeats && outgoing_.empty()) send(Frame(0));
+  if (limits_.heartbeats && ticks_unspoken_ >= kTicksBetweenHeartbeats && outgoing_.empty()) {
+    send(Frame(0));
+  }
   set_limits(limits_);
 }
 

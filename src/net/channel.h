@@ -29,6 +29,7 @@ class Channel : public std::enable_shared_from_this<Channel> {
   struct Limits {
     std::size_t payload;
     Duration silence;
+    bool heartbeats = true;  ///< Whether this end sends them.
   };
 
   /// Handlers never run from inside a call on the channel, and may make any call on it.
@@ -53,6 +54,8 @@ class Channel : public std::enable_shared_from_this<Channel> {
   /// Closing at once could reset the stream and lose them. Incoming frames are dropped.
   void finish();
   void close();
+  /// Closes the channel, and gives its stream, of which no byte past the last frame has been read.
+  std::unique_ptr<Stream> release();
 
  private:
   Channel(Env& env, std::unique_ptr<Stream> stream, Limits limits, std::shared_ptr<FramePool> pool);

@@ -55,6 +55,9 @@ struct Traffic {
   double pace = 0;         ///< The most bytes that may leave in a second.
 };
 
+/// Which part an end plays in a handshake.
+enum class Side : std::uint8_t { client, server };
+
 /// An encrypted byte stream whose other end has proved an identity. No call blocks.
 class Stream {
  public:
@@ -69,6 +72,12 @@ class Stream {
   /// Ends the outgoing half after what was written.
   virtual void end_writing() = 0;
 
+  /// Starts a second session inside this one, under the same identity, with whoever is beyond the
+  /// relay at the other end. Then handshake() comes before any read or write: it goes as far as it
+  /// can, throws StreamClosed, and returns true once fingerprint() is the far end's.
+  virtual void nest(Side side) = 0;
+  virtual bool handshake() = 0;
+
   virtual const std::string& fingerprint() const = 0;
   virtual Traffic traffic() const { return {}; }
 };
@@ -77,6 +86,18 @@ class Listener : public Pending {
  public:
   /// Where others may reach it.
   virtual std::vector<Address> addresses() const = 0;
+
+  /// What to tell others: `advertise` if there is one, whose port 0 means the one it listens on.
+  std::vector<Address> advertised(const std::optional<Address>& advertise) const {
+    if (!advertise) return addresses();
+    return {{advertise->host, advertise->port != 0 ? advertise->port : addresses().front().port}};
+  }
+};
+
+/// Whom to dial, and how to know that it is the one.
+struct Destination {
+  std::vector<Address> addresses;
+  std::string fingerprint;
 };
 
 struct Dialed {
@@ -124,6 +145,10 @@ class Env {
                                         const Identity& identity, const std::string& fingerprint,
                                         Duration limit, std::function<void(Dialed)> done) = 0;
 
+  /// Who carries this process's streams to those that it cannot dial, or null. Set before start().
+  const Destination* relay() const { return relay_ ? &*relay_ : nullptr; }
+  void set_relay(Destination relay) { relay_ = std::move(relay); }
+
   virtual Identity make_identity() = 0;
   /// `bytes` unguessable bytes, in hexadecimal.
   virtual std::string random_hex(std::size_t bytes) = 0;
@@ -134,6 +159,9 @@ class Env {
   virtual std::optional<std::string> read_file(const std::string& path, std::size_t limit) = 0;
   /// Replaces a file, durably and all at once, and lets only its owner read it. Throws Error.
   virtual void write_file(const std::string& path, const std::string& content) = 0;
+
+ private:
+  std::optional<Destination> relay_;
 };
 
 }  // namespace libatoll::net

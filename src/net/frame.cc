@@ -25,6 +25,12 @@ Frame Frame::of_text(std::string_view text) {
   return frame;
 }
 
+Frame Frame::of_kind(Kind kind) {
+  Frame frame(0);
+  frame.header().kind = kind;
+  return frame;
+}
+
 Frame FramePool::take(std::size_t bytes) {
   if (bytes < kSmallestPooled || bytes > kMaxPayload) return Frame(bytes);
   Frame frame;

@@ -13,8 +13,20 @@ namespace libatoll::net {
 
 static_assert(std::endian::native == std::endian::little, "frames are little-endian");
 
-/// `piece` and `end` stay between the two ends of a Bundle, where a kind has only the lowest byte.
-enum class Kind : std::uint32_t { heartbeat, text, collective, round, message, state, piece, end };
+/// `piece`, `end` and `receipt` stay between the two ends of a Conduit. In a Bundle, a kind has
+/// only the lowest byte.
+enum class Kind : std::uint32_t {
+  heartbeat,
+  text,
+  collective,
+  round,
+  message,
+  state,
+  piece,
+  end,
+  receipt,
+  tunnel
+};
 
 /// What every frame starts with. It is the same in all protocol versions, so that peers of two
 /// versions can tell each other so.
@@ -38,6 +50,8 @@ class Frame {
   /// The payload is left uninitialized.
   explicit Frame(std::size_t capacity);
   static Frame of_text(std::string_view text);
+  /// With no payload.
+  static Frame of_kind(Kind kind);
 
   std::size_t capacity() const { return capacity_; }
   std::size_t footprint() const { return sizeof(Header) + capacity_; }

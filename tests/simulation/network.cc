@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "simulation/firewall.h"
 #include "simulation/world.h"
 
 namespace libatoll::sim {
@@ -80,6 +81,7 @@ struct Pipe : std::enable_shared_from_this<Pipe> {
   std::size_t held = 0;
   std::uint64_t delivered = 0;
   bool muted = false;
+  bool abandoned = false;  // By its reader.
   bool ended = false;
   bool writer_waits = false;
   std::weak_ptr<Task> readable;
@@ -88,13 +90,30 @@ struct Pipe : std::enable_shared_from_this<Pipe> {
 
 namespace {
 
+std::map<const Host*, Firewall::Kind>& firewalls() {
+  static std::map<const Host*, Firewall::Kind> standing;
+  return standing;
+}
+
+bool is_behind(const Host* host, Firewall::Kind kind) {
+  const auto found = firewalls().find(host);
+  return found != firewalls().end() && found->second == kind;
+}
+
 class SimStream final : public net::Stream {
  public:
-  SimStream(std::shared_ptr<Pipe> in, std::shared_ptr<Pipe> out, std::string fingerprint)
-      : in_(std::move(in)), out_(std::move(out)), fingerprint_(std::move(fingerprint)) {}
+  SimStream(std::shared_ptr<Pipe> in, std::shared_ptr<Pipe> out, std::string own,
+            std::string fingerprint)
+      : in_(std::move(in)),
+        out_(std::move(out)),
+        own_(std::move(own)),
+        fingerprint_(std::move(fingerprint)) {}
 
   // As in TCP, closing with bytes unread resets the stream.
-  ~SimStream() override { in_->held > 0 ? out_->reset() : end_writing(); }
+  ~SimStream() override {
+    in_->abandoned = true;
+    in_->held > 0 ? out_->reset() : end_writing();
+  }
 
   void watch(Task ready) override {
     in_->readable = out_->writable = ready_ = std::make_shared<Task>(std::move(ready));
@@ -115,6 +134,7 @@ class SimStream final : public net::Stream {
   }
 
   std::size_t write(std::span<const std::byte> from) override {
+    if (out_->abandoned && in_->ended) throw net::StreamClosed("its connection closed");
     World& world = out_->world;
     std::size_t bytes = std::min(from.size(), world.window - std::min(world.window, out_->held));
     out_->writer_waits = bytes == 0;
@@ -126,17 +146,49 @@ class SimStream final : public net::Stream {
   }
 
   void end_writing() override { out_->push({}); }
+
+  // Each end shows its fingerprint, and the server only once it has seen the client's.
+  void nest(net::Side side) override {
+    side_ = side;
+    shown_ = seen_ = 0;
+  }
+
+  bool handshake() override {
+    const auto show = [this] {
+      return complete(shown_, std::as_bytes(std::span{own_}), &SimStream::write);
+    };
+    const auto see = [this] {
+      return complete(seen_, std::as_writable_bytes(std::span{fingerprint_}), &SimStream::read);
+    };
+    return side_ == net::Side::client ? show() && see() : see() && show();
+  }
+
   const std::string& fingerprint() const override { return fingerprint_; }
   net::Traffic traffic() const override { return out_->traffic(); }
 
  private:
+  template <class Bytes>
+  bool complete(std::size_t& done, Bytes bytes, std::size_t (SimStream::*move)(Bytes)) {
+    for (std::size_t moved = 1; done < bytes.size() && moved > 0; done += moved) {
+      moved = (this->*move)(bytes.subspan(done));
+    }
+    return done == bytes.size();
+  }
+
   std::shared_ptr<Pipe> in_;
   std::shared_ptr<Pipe> out_;
+  std::string own_;
   std::string fingerprint_;
   std::shared_ptr<Task> ready_;
+  net::Side side_ = net::Side::client;
+  std::size_t shown_ = 0;
+  std::size_t seen_ = 0;
 };
 
 }  // namespace
+
+Firewall::Firewall(const Host& host, Kind kind) : host_(host) { firewalls()[&host] = kind; }
+Firewall::~Firewall() { firewalls().erase(&host_); }
 
 void Host::crash() {
   crashed_ = true;
@@ -186,7 +238,8 @@ std::unique_ptr<net::Listener> Host::listen(
 net::Dialed Host::connect(Host* target, const net::Identity& identity,
                           const std::string& fingerprint) {
   const auto port = target != nullptr ? target->port_.lock() : nullptr;
-  if (!port || crashed_ || target->crashed_) return {.error = "Connection refused"};
+  if (!port || crashed_ || target->crashed_ || is_behind(target, Firewall::Kind::refusing))
+    return {.error = "Connection refused"};
   if (port->fingerprint != fingerprint)
     return {.error = "it has another key", .wrong_identity = true};
 
@@ -194,11 +247,11 @@ net::Dialed Host::connect(Host* target, const net::Identity& identity,
   const auto back = std::make_shared<Pipe>(*target, *this);
   for (Host* end : {this, target}) end->pipes_.insert(end->pipes_.end(), {there, back});
   auto theirs = std::make_shared<std::unique_ptr<net::Stream>>(
-      std::make_unique<SimStream>(there, back, identity.fingerprint));
+      std::make_unique<SimStream>(there, back, fingerprint, identity.fingerprint));
   target->on_loop(world_.latency, [weak = target->port_, theirs] {
     if (const auto listening = weak.lock()) listening->accept(std::move(*theirs));
   });
-  return {std::make_unique<SimStream>(back, there, fingerprint)};
+  return {std::make_unique<SimStream>(back, there, identity.fingerprint, fingerprint)};
 }
 
 std::unique_ptr<net::Pending> Host::dial(const std::vector<net::Address>& addresses,
@@ -213,7 +266,8 @@ std::unique_ptr<net::Pending> Host::dial(const std::vector<net::Address>& addres
   auto dial = std::make_unique<Dial>();
   // As TCP does, it tries again while the way is cut.
   dial->attempt = [=, this, self = dial.get(), deadline = now() + limit, done = std::move(done)] {
-    if (target == nullptr || !world_.is_cut(*this, *target))
+    if (target == nullptr ||
+        !(world_.is_cut(*this, *target) || is_behind(target, Firewall::Kind::dropping)))
       return done(connect(target, identity, fingerprint));
     if (now() >= deadline) return done({.error = "no answer"});
     self->timer = after(200ms, self->attempt);

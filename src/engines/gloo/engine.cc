@@ -23,7 +23,7 @@ constexpr net::Duration kSlowestLook = 100ms;
 
 // Links every pair of peers through a Gloo pair. Gloo has neither rendezvous nor heartbeats, and a
 // forked child keeps its sockets open. So a stream engine runs beside it, which carries the
-// addresses and says when a peer is gone.
+// addresses and says when a peer is gone. It takes no tunnel, since Gloo could not follow it there.
 //
 // Gloo's collectives have a second pair, since one that is given up leaves its pairs unusable.
 // The other end may not know of that, so the link's generation says which pair is the current one.
@@ -33,7 +33,7 @@ class GlooEngine final : public Engine {
       : env_(setup.env),
         report_(std::move(setup.report)),
         side_(open_engine("stream", {env_, std::move(setup.identity), setup.listen, nullptr,
-                                     std::bind_front(&GlooEngine::on_side_closed, this)})),
+                                     std::bind_front(&GlooEngine::on_side_closed, this), false})),
         rendezvous_(module_, *side_, setup.listen.is_wildcard() ? "" : setup.listen.host,
                     env_.host_id()) {}
 

@@ -12,11 +12,11 @@ constexpr std::size_t kMostUnread = 1 << 20;
 }  // namespace
 
 std::shared_ptr<NetworkLink> NetworkLink::open(net::Env& env,
-                                               const std::shared_ptr<net::Bundle>& bundle,
+                                               const std::shared_ptr<net::Conduit>& conduit,
                                                std::shared_ptr<net::FramePool> pool,
                                                std::function<void(const std::string&)> closed) {
-  auto link = std::make_shared<NetworkLink>(env, bundle, std::move(pool));
-  bundle->set_handlers({
+  auto link = std::make_shared<NetworkLink>(env, conduit, std::move(pool));
+  conduit->set_handlers({
       .frame = [link](net::Frame frame) { link->on_frame(std::move(frame)); },
       .closed =
           [link, closed = std::move(closed)](const std::string& reason) {
@@ -27,7 +27,7 @@ std::shared_ptr<NetworkLink> NetworkLink::open(net::Env& env,
       .taken = [link](std::size_t footprint) { link->on_taken(footprint); },
       .measured = [link](const net::Meter& meter) { link->on_measured(meter); },
   });
-  link->on_measured(bundle->meter());
+  link->on_measured(conduit->meter());
   return link;
 }
 
@@ -53,7 +53,7 @@ void NetworkLink::flush() {
     const std::lock_guard lock(mutex_);
     frames.swap(outgoing_);
   }
-  if (const auto bundle = bundle_.lock()) bundle->send(std::move(frames));
+  if (const auto conduit = conduit_.lock()) conduit->send(std::move(frames));
 }
 
 void NetworkLink::on_taken(std::size_t footprint) {
@@ -71,7 +71,7 @@ void NetworkLink::on_frame(net::Frame frame) {
     unread_ += frame.footprint();
     incoming_.push_back(std::move(frame));
     paused_ |= unread_ >= kMostUnread;
-    if (paused_) bundle_.lock()->pause();
+    if (paused_) conduit_.lock()->pause();
   }
   env_.bell().ring();
 }
@@ -90,8 +90,8 @@ void NetworkLink::release() {
   incoming_.pop_front();
   if (paused_ && unread_ <= kMostUnread / 2) {
     paused_ = false;
-    env_.post([weak = bundle_] {
-      if (const auto bundle = weak.lock()) bundle->resume();
+    env_.post([weak = conduit_] {
+      if (const auto conduit = weak.lock()) conduit->resume();
     });
   }
 }

@@ -5,21 +5,21 @@
 #include <mutex>
 
 #include "engines/engine.h"
-#include "net/bundle.h"
+#include "net/conduit.h"
 
 namespace libatoll::engines {
 
-/// A link over a bundle of channels. The loop moves frames between it and two bounded queues.
+/// A link over a conduit. The loop moves frames between it and two bounded queues.
 class NetworkLink final : public Link, public std::enable_shared_from_this<NetworkLink> {
  public:
-  /// On the loop. Takes over the bundle's handlers; `closed` runs when the bundle's would.
+  /// On the loop. Takes over the conduit's handlers; `closed` runs when the conduit's would.
   static std::shared_ptr<NetworkLink> open(net::Env& env,
-                                           const std::shared_ptr<net::Bundle>& bundle,
+                                           const std::shared_ptr<net::Conduit>& conduit,
                                            std::shared_ptr<net::FramePool> pool,
                                            std::function<void(const std::string&)> closed);
-  NetworkLink(net::Env& env, const std::shared_ptr<net::Bundle>& bundle,
+  NetworkLink(net::Env& env, const std::shared_ptr<net::Conduit>& conduit,
               std::shared_ptr<net::FramePool> pool)
-      : env_(env), bundle_(bundle), pool_(std::move(pool)) {}
+      : env_(env), conduit_(conduit), pool_(std::move(pool)) {}
 
   std::byte* reserve(std::size_t bytes) override;
   void send(const net::Header& header, const std::byte* payload) override;
@@ -36,7 +36,7 @@ class NetworkLink final : public Link, public std::enable_shared_from_this<Netwo
   void flush();
 
   net::Env& env_;
-  std::weak_ptr<net::Bundle> bundle_;  // Only the loop touches a bundle, or destroys it.
+  std::weak_ptr<net::Conduit> conduit_;  // Only the loop touches a conduit, or destroys it.
   std::shared_ptr<net::FramePool> pool_;
   net::Frame reserved_;
   std::atomic<std::size_t> unsent_ = 0;

@@ -15,16 +15,24 @@ using coordinator::PeerId;
 constexpr std::size_t kMostStrangers = 1024;
 // In a large group the links themselves run side by side, and descriptors are scarce.
 constexpr std::size_t kStreamsToShare = 64;
+constexpr std::size_t kMostTunnelsOfAPeer = 128;
+constexpr net::Duration kReviewDelay = std::chrono::milliseconds(50);
 
 }  // namespace
 
 StreamEngine::StreamEngine(net::Env& env, net::Identity identity, const net::Address& listen,
-                           std::unique_ptr<LocalPort> local, Report report)
+                           std::unique_ptr<LocalPort> local, Report report, bool tunnels)
     : env_(env),
-      identity_(std::move(identity)),
+      context_{env, std::move(identity), tunnels ? env.relay() : nullptr,
+               [this] { return carriers(); }},
       local_(std::move(local)),
       report_(std::move(report)),
-      listener_(env.listen(listen, identity_, std::bind_front(&StreamEngine::accept, this))) {
+      relay_(env, kMostTunnelsOfAPeer,
+             [this](const std::string& from, const std::string& to) {
+               return by_fingerprint_.contains(from) && by_fingerprint_.contains(to);
+             }),
+      listener_(
+          env.listen(listen, context_.identity, std::bind_front(&StreamEngine::accept, this))) {
   if (local_) {
     local_->set_handlers({std::bind_front(&StreamEngine::on_linked, this),
                           std::bind_front(&StreamEngine::on_closed, this)});
@@ -32,28 +40,28 @@ StreamEngine::StreamEngine(net::Env& env, net::Identity identity, const net::Add
 }
 
 coordinator::Contact StreamEngine::contact(const std::optional<net::Address>& advertise) const {
-  std::vector<net::Address> addresses = listener_->addresses();
-  if (advertise) {
-    addresses = {
-        {advertise->host, advertise->port != 0 ? advertise->port : addresses.front().port}};
-  }
   coordinator::Contact contact{.host = env_.host_id()};
-  for (const net::Address& address : addresses) contact.addresses.push_back(address.to_string());
+  for (const net::Address& address : listener_->advertised(advertise))
+    contact.addresses.push_back(address.to_string());
   if (local_) local_->describe(contact);
   return contact;
 }
 
 void StreamEngine::observe(const coordinator::ToPeer& message) {
   if (const auto* welcome = std::get_if<coordinator::Welcome>(&message)) {
-    self_ = welcome->id;
-    silence_ = net::from_seconds(welcome->silence);
+    context_.self = welcome->id;
+    context_.silence = net::from_seconds(welcome->silence);
   } else if (const auto* view = std::get_if<coordinator::View>(&message)) {
     if (!draining_) on_view(*view);
   } else if (const auto* news = std::get_if<coordinator::Introduction>(&message)) {
     if (draining_) return;
     by_fingerprint_[news->member.contact.fingerprint] = news->member.id;
-    if (news->member.id < self_ && !neighbors_.contains(news->member.id)) dial(news->member, 1);
+    meet(news->member, 1);
     identify_strangers();
+  } else if (const auto* halt = std::get_if<coordinator::Halt>(&message)) {
+    const auto lost = neighbors_.find(halt->peer);
+    if (halt->cause != coordinator::Cause::died || lost == neighbors_.end()) return;
+    if (lost->second.pathfinder) lost->second.pathfinder->on_peer_lost();
   }
 }
 
@@ -72,23 +80,24 @@ void StreamEngine::on_view(const coordinator::View& view) {
     std::erase_if(links_,
                   [&](auto& one) { return !members.contains(one.first) && one.second->closed(); });
     std::erase_if(neighbors_, [&](auto& one) {
-      return !members.contains(one.first) && !links_.contains(one.first) && !one.second.dialing;
+      return !members.contains(one.first) && !links_.contains(one.first);
     });
   }
 
   const std::string host = env_.host_id();
   const auto here =
       std::ranges::count_if(view.members, [&](auto& m) { return m.contact.host == host; });
-  for (const Member& member : all) {
-    if (member.id < self_ && !neighbors_.contains(member.id))
-      dial(member, std::max<std::ptrdiff_t>(here - 1, 1));
-  }
+  for (const Member& member : all) meet(member, std::max<std::ptrdiff_t>(here - 1, 1));
   identify_strangers();
 }
 
-void StreamEngine::dial(const Member& peer, std::size_t neighbors) {
+void StreamEngine::meet(const Member& peer, std::size_t neighbors) {
+  if (peer.id == context_.self || neighbors_.contains(peer.id)) return;
   Neighbor& neighbor = neighbors_[peer.id];
-  if (local_ && !peer.contact.local_socket.empty() && local_->dial(self_, peer, neighbors)) return;
+  if (peer.id < context_.self && local_ && !peer.contact.local_socket.empty() &&
+      local_->dial(context_.self, peer, neighbors)) {
+    return;
+  }
 
   std::vector<net::Address> addresses;
   try {
@@ -99,48 +108,34 @@ void StreamEngine::dial(const Member& peer, std::size_t neighbors) {
     return report_({peer.id, error.what()});
   }
   // Another host's loopback address means nothing here, unless it is all that the peer offers, as
-  // at the end of a tunnel.
+  // at the end of a forwarded port.
   if (addresses.size() > 1 && peer.contact.host != env_.host_id()) {
     std::erase_if(addresses, [](const net::Address& address) { return address.is_loopback(); });
   }
-  const std::string& fingerprint = peer.contact.fingerprint;
-  const auto answered = [this, id = peer.id, addresses, fingerprint](net::Dialed dialed) {
-    if (!dialed.stream) return on_closed(id, dialed.error);
-    const bool is_long = dialed.stream->traffic().least_round_trip >= net::kLongRoundTrip;
-    adopt(id, greet(std::move(dialed.stream), Greeting::first));
-    if (is_long) dial_further(id, addresses, fingerprint);
-  };
-  neighbor.dialing = env_.dial(addresses, identity_, fingerprint, silence_, answered);
+  neighbor.destination = {std::move(addresses), peer.contact.fingerprint};
+  neighbor.pathfinder = std::make_unique<Pathfinder>(
+      context_, peer, neighbor.destination,
+      Pathfinder::Handlers{std::bind_front(&StreamEngine::on_direct, this, peer.id),
+                           std::bind_front(&StreamEngine::adopt, this, peer.id),
+                           std::bind_front(&StreamEngine::on_closed, this, peer.id)});
 }
 
 // A call that fails only leaves the link narrower.
-void StreamEngine::dial_further(PeerId peer, const std::vector<net::Address>& addresses,
-                                const std::string& fingerprint) {
+void StreamEngine::dial_further(PeerId peer) {
   const std::size_t others = std::max<std::size_t>(by_fingerprint_.size(), 2) - 1;
   const std::size_t streams = std::min(net::Bundle::kMostChannels, kStreamsToShare / others);
   const auto answered = [this, peer](net::Dialed dialed) {
     if (!dialed.stream) return;
-    neighbors_.at(peer).bundle->offer(greet(std::move(dialed.stream), Greeting::further));
+    const auto channel = context_.open(std::move(dialed.stream));
+    Pathfinder::greet(*channel, Greeting::further);
+    neighbors_.at(peer).bundle->offer(channel);
   };
+  Neighbor& neighbor = neighbors_.at(peer);
+  const auto& [addresses, fingerprint] = neighbor.destination;
   for (std::size_t i = 1; i < streams; ++i) {
-    neighbors_.at(peer).dialing_further.push_back(
-        env_.dial(addresses, identity_, fingerprint, silence_, answered));
+    neighbor.dialing_further.push_back(
+        env_.dial(addresses, context_.identity, fingerprint, context_.silence, answered));
   }
-}
-
-std::shared_ptr<net::Channel> StreamEngine::greet(std::unique_ptr<net::Stream> stream,
-                                                  Greeting greeting) {
-  auto channel = open(std::move(stream), {});
-  net::Frame frame = net::Frame::of_text("");
-  frame.header().part = static_cast<std::uint64_t>(greeting);
-  channel->send(std::move(frame));
-  channel->set_limits({net::kMaxPayload, silence_});
-  return channel;
-}
-
-std::shared_ptr<net::Channel> StreamEngine::open(std::unique_ptr<net::Stream> stream,
-                                                 net::Channel::Handlers handlers) {
-  return net::Channel::open(env_, std::move(stream), {0, silence_}, std::move(handlers), pool_);
 }
 
 void StreamEngine::accept(std::unique_ptr<net::Stream> stream) {
@@ -148,7 +143,10 @@ void StreamEngine::accept(std::unique_ptr<net::Stream> stream) {
     strangers_.erase(strangers_.begin());
   const std::uint64_t call = calls_++;
   const auto greeted = [this, call](const net::Frame& frame) {
-    strangers_.at(call).greeting = frame.header().part == 0 ? Greeting::first : Greeting::further;
+    if (frame.header().kind == net::Kind::tunnel) {
+      return relay_.serve(strangers_.extract(call).mapped().channel, frame, context_.silence);
+    }
+    strangers_.at(call).greeting = frame.header();
     strangers_.at(call).channel->pause();
     identify_strangers();
   };
@@ -157,39 +155,57 @@ void StreamEngine::accept(std::unique_ptr<net::Stream> stream) {
     strangers_.erase(call);
   };
   strangers_[call] = {
-      open(std::move(stream), {greeted, [forget](const std::string&) { forget(); }}),
-      env_.after(silence_, forget)};
+      net::Channel::open(env_, std::move(stream), {net::kMaxTunnelRequest, context_.silence},
+                         {greeted, [forget](const std::string&) { forget(); }}, context_.pool),
+      env_.after(context_.silence, forget)};
 }
 
+// A further stream may have overtaken the first, so it gets a second look.
 void StreamEngine::identify_strangers() {
-  for (const Greeting greeting : {Greeting::first, Greeting::further}) {
-    std::erase_if(strangers_, [this, greeting](auto& entry) {
-      const auto& channel = entry.second.channel;
-      const auto member = by_fingerprint_.find(channel->fingerprint());
-      if (entry.second.greeting != greeting || member == by_fingerprint_.end()) return false;
-      const auto neighbor = neighbors_.find(member->second);
-      const bool known = neighbor != neighbors_.end();
-      if (greeting == Greeting::further && !known) return false;  // It overtook the first.
-
-      channel->set_limits({net::kMaxPayload, silence_});
-      if (!known) {
-        adopt(member->second, channel);
-      } else if (greeting == Greeting::further && neighbor->second.bundle) {
-        neighbor->second.bundle->accept(channel);
-      }
-      return true;
-    });
+  while (std::erase_if(strangers_, [this](auto& entry) { return identify(entry.second); }) > 0) {
   }
 }
 
-void StreamEngine::adopt(PeerId peer, const std::shared_ptr<net::Channel>& channel) {
-  const auto bundle = std::make_shared<net::Bundle>(env_, channel, pool_);
-  neighbors_[peer] = {.bundle = bundle};
-  on_linked(peer, NetworkLink::open(env_, bundle, pool_,
+// Says whether it is done with the stranger.
+bool StreamEngine::identify(const Stranger& stranger) {
+  const auto member = by_fingerprint_.find(stranger.channel->fingerprint());
+  if (!stranger.greeting || member == by_fingerprint_.end()) return false;
+  const auto found = neighbors_.find(member->second);
+  if (found == neighbors_.end()) return false;
+  const Neighbor& neighbor = found->second;
+  const bool further = static_cast<Greeting>(stranger.greeting->part) == Greeting::further;
+  if (further && neighbor.pathfinder) return false;
+
+  stranger.channel->set_limits({net::kMaxPayload, context_.silence});
+  if (neighbor.pathfinder) {
+    neighbor.pathfinder->on_call(stranger.channel, *stranger.greeting);
+  } else if (further && neighbor.bundle) {
+    neighbor.bundle->accept(stranger.channel);
+  } else {
+    stranger.channel->close();
+  }
+  return true;
+}
+
+void StreamEngine::on_direct(PeerId peer, const std::shared_ptr<net::Channel>& channel,
+                             bool dialed) {
+  Neighbor& neighbor = neighbors_.at(peer);
+  neighbor.pathfinder.reset();
+  neighbor.bundle = std::make_shared<net::Bundle>(env_, channel, context_.pool);
+  adopt(peer, neighbor.bundle);
+  if (dialed && neighbor.bundle->meter().round_trip() >= net::kLongRoundTrip) dial_further(peer);
+  context_.last_direct_link = env_.now();
+  review_carriers();
+}
+
+void StreamEngine::adopt(PeerId peer, const std::shared_ptr<net::Conduit>& conduit) {
+  neighbors_.at(peer).conduit = conduit;
+  on_linked(peer, NetworkLink::open(env_, conduit, context_.pool,
                                     std::bind_front(&StreamEngine::on_closed, this, peer)));
 }
 
 void StreamEngine::on_linked(PeerId peer, std::shared_ptr<Link> link) {
+  if (Neighbor& neighbor = neighbors_[peer]; !neighbor.conduit) neighbor = {};  // Shared memory.
   {
     const std::lock_guard lock(mutex_);
     links_[peer] = std::move(link);
@@ -199,8 +215,28 @@ void StreamEngine::on_linked(PeerId peer, std::shared_ptr<Link> link) {
 
 void StreamEngine::on_closed(PeerId peer, const std::string& reason) {
   neighbors_[peer] = {};
+  review_carriers();
   if (draining_) return check_drained();
   report_({peer, reason});
+}
+
+Pathfinder::Carriers StreamEngine::carriers() const {
+  Pathfinder::Carriers carriers;
+  for (const auto& [id, neighbor] : neighbors_) {
+    if (neighbor.bundle) carriers[id] = &neighbor.destination;
+  }
+  return carriers;
+}
+
+// Links come and go in bursts, and one review serves a whole burst.
+void StreamEngine::review_carriers() {
+  if (reviewing_ || context_.relay == nullptr) return;
+  reviewing_ = env_.after(kReviewDelay, [this] {
+    reviewing_.reset();
+    for (const auto& [id, neighbor] : neighbors_) {
+      if (neighbor.pathfinder) neighbor.pathfinder->on_carriers_changed();
+    }
+  });
 }
 
 std::shared_ptr<Link> StreamEngine::link(PeerId peer) {
@@ -215,10 +251,11 @@ void StreamEngine::drain() {
     draining_ = true;
     listener_.reset();
     strangers_.clear();
+    relay_.close_all();
     for (auto& [id, neighbor] : neighbors_) {
-      neighbor.dialing.reset();
+      if (!neighbor.conduit) neighbor.pathfinder.reset();
       neighbor.dialing_further.clear();
-      if (neighbor.bundle) neighbor.bundle->finish();
+      if (neighbor.conduit) neighbor.conduit->finish();
     }
     check_drained();
   });
@@ -226,7 +263,7 @@ void StreamEngine::drain() {
 
 void StreamEngine::check_drained() {
   drained_ =
-      std::ranges::none_of(neighbors_, [](auto& one) { return one.second.bundle != nullptr; });
+      std::ranges::none_of(neighbors_, [](auto& one) { return one.second.conduit != nullptr; });
   env_.bell().ring();
 }
 

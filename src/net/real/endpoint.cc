@@ -9,6 +9,10 @@
 
 #include <array>
 #include <cstring>
+#include <fstream>
+#include <iterator>
+#include <set>
+#include <sstream>
 
 #include "atoll/error.h"
 
@@ -23,6 +27,28 @@ Endpoint copy_of(const sockaddr* address) {
   endpoint.length = address->sa_family == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6);
   std::memcpy(&endpoint.storage, address, endpoint.length);
   return endpoint;
+}
+
+// The kernel's two tables have a route on each line, with its mask or prefix length in hexadecimal.
+std::set<std::string> interfaces_with_default_route() {
+  struct Table {
+    const char* path;
+    std::size_t interface;
+    std::size_t prefix;
+  };
+  std::set<std::string> names;
+  for (const Table table : {Table{"/proc/thread-self/net/route", 0, 7},
+                            Table{"/proc/thread-self/net/ipv6_route", 9, 1}}) {
+    std::ifstream file(table.path);
+    for (std::string line; std::getline(file, line);) {
+      std::istringstream words(line);
+      const std::vector<std::string> row(std::istream_iterator<std::string>(words), {});
+      if (row.size() >= 10 && row[table.prefix].find_first_not_of('0') == std::string::npos) {
+        names.insert(row[table.interface]);
+      }
+    }
+  }
+  return names;
 }
 
 }  // namespace
@@ -65,18 +91,29 @@ void disable_nagle(int fd) {
   ::setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &on, sizeof(on));
 }
 
+bool is_own(const Address& address) {
+  const Endpoint endpoint = Endpoint::of({address.host, 0});
+  const Fd probe = endpoint.open_socket();
+  return probe && ::bind(probe.get(), endpoint.get(), endpoint.length) == 0;
+}
+
 std::vector<std::string> interface_hosts(bool with_ipv6) {
+  const std::set<std::string> main_interfaces = interfaces_with_default_route();
   std::vector<std::string> hosts;
+  std::vector<std::string> others;
   ifaddrs* all = nullptr;
   if (::getifaddrs(&all) != 0) throw Error("cannot list the network interfaces: " + last_error());
-  for (const ifaddrs* one = all; one != nullptr && hosts.size() < kMostHosts; one = one->ifa_next) {
+  for (const ifaddrs* one = all; one != nullptr; one = one->ifa_next) {
     if (one->ifa_addr == nullptr || (one->ifa_flags & IFF_UP) == 0) continue;
     const int family = one->ifa_addr->sa_family;
     if (family != AF_INET && (family != AF_INET6 || !with_ipv6)) continue;
     const Address address = copy_of(one->ifa_addr).address();
-    if (!address.is_loopback() && !address.host.starts_with("fe80:")) hosts.push_back(address.host);
+    if (address.is_loopback() || address.host.starts_with("fe80:")) continue;
+    (main_interfaces.contains(one->ifa_name) ? hosts : others).push_back(address.host);
   }
   ::freeifaddrs(all);
+  hosts.insert(hosts.end(), others.begin(), others.end());
+  hosts.resize(std::min(hosts.size(), kMostHosts));
   hosts.emplace_back("127.0.0.1");
   return hosts;
 }

@@ -28,7 +28,11 @@ struct Endpoint {
 /// Sends small frames at once, in place of waiting for more to go with them.
 void disable_nagle(int fd);
 
-/// The addresses of this machine's interfaces that others could reach, and IPv4 loopback last.
+/// Whether this machine has the numeric address.
+bool is_own(const Address& address);
+
+/// The addresses of this machine's interfaces that others could reach: first those with a default
+/// route, and IPv4 loopback last.
 std::vector<std::string> interface_hosts(bool with_ipv6);
 
 }  // namespace libatoll::net

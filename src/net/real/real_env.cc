@@ -27,6 +27,9 @@ std::unique_ptr<Listener> RealEnv::listen(const Address& address, const Identity
 std::unique_ptr<Pending> RealEnv::dial(const std::vector<Address>& addresses,
                                        const Identity& identity, const std::string& fingerprint,
                                        Duration limit, std::function<void(Dialed)> done) {
+  // The relay moves with the coordinator, whose client is the first to know where.
+  if (relay() != nullptr && relay()->fingerprint == fingerprint)
+    set_relay({addresses, fingerprint});
   return dial_tls(loop_, context_for(identity), addresses, fingerprint, limit, std::move(done));
 }
 

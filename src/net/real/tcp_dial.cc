@@ -16,8 +16,7 @@ class Dial final : public Pending {
       : loop_(loop),
         context_(std::move(context)),
         fingerprint_(std::move(fingerprint)),
-        done_(std::move(done)),
-        only_loopback_(std::ranges::all_of(addresses, &Address::is_loopback)) {
+        done_(std::move(done)) {
     for (const Address& address : addresses) {
       const auto at = attempts_.insert(attempts_.end(), Attempt{.address = address});
       at->lookup = loop_.resolve(address.host, [this, at](const auto& hosts, const auto& error) {
@@ -42,6 +41,7 @@ class Dial final : public Pending {
   using Iterator = std::list<Attempt>::iterator;
 
   void connect(const Address& address) {
+    tried_.push_back(address);
     const Endpoint endpoint = Endpoint::of(address);
     Fd fd = endpoint.open_socket();
     if (!fd ||
@@ -61,8 +61,7 @@ class Dial final : public Pending {
       socklen_t length = sizeof(error);
       ::getsockopt(at->socket->fd(), SOL_SOCKET, SO_ERROR, &error, &length);
       if (error != 0) return drop(at, std::generic_category().message(error));
-      at->stream =
-          std::make_unique<TlsStream>(context_, std::move(at->socket), TlsStream::Side::client);
+      at->stream = std::make_unique<TlsStream>(context_, std::move(at->socket), Side::client);
     }
     try {
       if (!at->stream->handshake()) return;
@@ -70,8 +69,7 @@ class Dial final : public Pending {
       return drop(at, closed.what());
     }
     if (at->stream->fingerprint() != fingerprint_) {
-      // Among other addresses, loopback is only a guess that the other end is on this host.
-      wrong_identity_ |= only_loopback_ || !at->address.is_loopback();
+      strangers_.push_back(at->address);
       return drop(at, "it has another key");
     }
     at->stream->watch({});
@@ -92,18 +90,26 @@ class Dial final : public Pending {
     attempts_.clear();
     deadline_.reset();
     const auto done = std::move(done_);
-    done({std::move(stream), fmt::format("{}", fmt::join(errors_, "; ")), wrong_identity_});
+    const bool wrong_identity = !stream && met_another();
+    done({std::move(stream), fmt::format("{}", fmt::join(errors_, "; ")), wrong_identity});
+  }
+
+  // Among other addresses, one that this host has too, as of loopback or a container bridge, is
+  // only a guess that the other end is here.
+  bool met_another() const {
+    return !strangers_.empty() &&
+           (!std::ranges::all_of(strangers_, is_own) || std::ranges::all_of(tried_, is_own));
   }
 
   Loop& loop_;
   TlsContext context_;
   std::string fingerprint_;
   std::function<void(Dialed)> done_;
-  bool only_loopback_;
   std::list<Attempt> attempts_;
   std::unique_ptr<Pending> deadline_;
   std::vector<std::string> errors_;
-  bool wrong_identity_ = false;
+  std::vector<Address> tried_;
+  std::vector<Address> strangers_;  // Those that answered with another key.
 };
 
 }  // namespace

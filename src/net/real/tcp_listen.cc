@@ -64,7 +64,7 @@ class TlsListener final : public Listener {
     const std::uint64_t id = next_++;
     Handshake& handshake = handshakes_[id];
     handshake.stream = std::make_unique<TlsStream>(
-        context_, std::make_unique<Socket>(loop_, std::move(fd)), TlsStream::Side::server);
+        context_, std::make_unique<Socket>(loop_, std::move(fd)), Side::server);
     handshake.stream->watch([this, id] { advance(id); });
     handshake.deadline = loop_.after(kHandshakeTime, [this, id] { handshakes_.erase(id); });
     advance(id);

@@ -20,6 +20,13 @@ using Key = Owned<EVP_PKEY, EVP_PKEY_free>;
 using Certificate = Owned<X509, X509_free>;
 using Memory = Owned<BIO, BIO_free_all>;
 
+// A header, a type and a tag. An inner record that is this much shorter fits in one outer record.
+constexpr long kRecordOverhead = 5 + 1 + 16;
+
+void take_side(SSL* ssl, Side side) {
+  (side == Side::client ? SSL_set_connect_state : SSL_set_accept_state)(ssl);
+}
+
 std::string openssl_error() {
   const char* reason = ERR_reason_error_string(ERR_peek_last_error());
   ERR_clear_error();
@@ -98,7 +105,19 @@ TlsStream::TlsStream(const TlsContext& context, std::unique_ptr<Socket> socket, 
     : socket_(std::move(socket)), ssl_(SSL_new(context.get()), SSL_free) {
   if (!ssl_ || SSL_set_fd(ssl_.get(), socket_->fd()) != 1) throw StreamClosed(openssl_error());
   choose_congestion_control(socket_->fd());
-  (side == Side::client ? SSL_set_connect_state : SSL_set_accept_state)(ssl_.get());
+  take_side(ssl_.get(), side);
+}
+
+void TlsStream::nest(Side side) {
+  decltype(ssl_) inner(SSL_new(SSL_get_SSL_CTX(ssl_.get())), SSL_free);
+  Memory outer(BIO_new(BIO_f_ssl()));
+  if (!inner || !outer) throw StreamClosed(openssl_error());
+  BIO_set_ssl(outer.get(), ssl_.release(), BIO_CLOSE);
+  BIO* const both_ways = outer.release();
+  SSL_set_bio(inner.get(), both_ways, both_ways);
+  SSL_set_max_send_fragment(inner.get(), SSL3_RT_MAX_PLAIN_LENGTH - kRecordOverhead);
+  take_side(inner.get(), side);
+  ssl_ = std::move(inner);
 }
 
 bool TlsStream::handshake() {

@@ -30,11 +30,11 @@ class TlsContext {
 
 class TlsStream final : public Stream {
  public:
-  enum class Side { client, server };
   TlsStream(const TlsContext& context, std::unique_ptr<Socket> socket, Side side);
 
-  /// Goes as far as it can, and returns true when done. Throws StreamClosed.
-  bool handshake();
+  void nest(Side side) override;
+  /// It also comes first on a new stream.
+  bool handshake() override;
 
   void watch(Task ready) override { socket_->watch(std::move(ready)); }
   std::size_t read(std::span<std::byte> into) override;
