@@ -10,6 +10,9 @@
         network.round_trip(a, b), network.bandwidth(a, b)  # what was really obtained
         network.cut(a, b)                   # or cut(a), from all others
         network.mend(a, b)
+        inner = network.behind_nat(a)       # a new host, for which a is the gateway
+        network.add_ipv6(b, only=True)      # b.address becomes "fd00::2"
+        b.add_interface("docker0", "172.17.0.1/16")
 
 Each host has a wire of its own to the router, with the bandwidth in each direction. Hosts share
 this machine's files, processes and host name, and reach nothing but each other.
@@ -17,12 +20,14 @@ this machine's files, processes and host name, and reach nothing but each other.
 Leaving the block kills every process that is still on a host. The namespaces have no names, so
 even after a crash they go with their last process.
 
-It needs root, iproute2 and util-linux; nftables for loss; and a C++ compiler for a round trip,
-which delay_line.cc adds because not every kernel has netem. Without them it raises Unavailable.
+It needs root, iproute2 and util-linux; nftables for loss and NAT; and a C++ compiler for a round
+trip, which delay_line.cc adds because not every kernel has netem. Without them it raises
+Unavailable.
 """
 
 import contextlib
 import ctypes
+import json
 import os
 import shutil
 import signal
@@ -38,6 +43,7 @@ from typing import Any
 
 INTERFACE = "wire"
 ROUTER = "10.0.0.254"
+ROUTER6 = "fd00::fe"
 
 _CLONE_NEWNET = 0x40000000
 _OWN_NAMESPACE = "/proc/thread-self/ns/net"
@@ -109,6 +115,15 @@ class Host:
         """Sets net.NAME, such as "ipv4.tcp_wmem", on this host alone."""
         with self.inside():
             Path("/proc/sys/net", *name.split(".")).write_text(str(value))
+
+    def add_interface(self, name: str, address: str) -> None:
+        """One that leads nowhere, as a container bridge does. `address` has a prefix length."""
+        self.ip(f"link add {name} up type bridge", f"address add {address} dev {name}")
+
+    def bytes_received(self) -> int:
+        """On its wire, so far."""
+        (link,) = json.loads(self.run("ip", "-json", "-statistics", "link", "show", INTERFACE))
+        return int(link["stats64"]["rx"]["bytes"])
 
     def close(self) -> None:
         own = os.fstat(self._namespace)
@@ -184,6 +199,67 @@ class Network:
     def mend(self, a: Host, b: Host | None = None) -> None:
         """Undoes the cut that had these arguments."""
         self._blackhole("delete", a, b)
+
+    def behind_nat(
+        self, gateway: Host, *, silent: bool = True, mapped: dict[int, int] | None = None
+    ) -> Host:
+        """Makes a host with a private address, whose calls go out under the gateway's.
+
+        `mapped` leads from ports of the gateway to ports of the new host, as for a container. A
+        call to another site's private address is dropped if `silent`, and else refused.
+        """
+        _require("nft", "nftables")
+        site = f"192.168.{self._hosts.index(gateway)}"
+        host = self._undo.enter_context(contextlib.closing(Host(f"{site}.2")))
+        gateway.sysctl("ipv4.ip_forward", 1)
+        gateway.ip(
+            f"link add inside up type veth peer {INTERFACE} netns {host.path}",
+            f"address add {site}.1/24 dev inside",
+            f"route add {'blackhole' if silent else 'unreachable'} default",
+        )
+        host.ip(
+            "link set lo up",
+            f"address add {host.address}/24 dev {INTERFACE}",
+            f"link set {INTERFACE} up",
+            f"route add default via {site}.1",
+        )
+        ports = "\n".join(
+            f"ip daddr {gateway.address} tcp dport {outer} dnat to {host.address}:{inner}"
+            for outer, inner in (mapped or {}).items()
+        )
+        rules = f"""table ip nat {{
+            chain arriving {{
+                type nat hook prerouting priority dstnat
+                {ports}
+            }}
+            chain leaving {{
+                type nat hook postrouting priority srcnat
+                ip saddr {site}.0/24 masquerade
+            }}
+        }}"""
+        gateway.run("nft", "--file", "-", stdin=rules)
+        return host
+
+    def add_ipv6(self, host: Host, *, only: bool = False) -> None:
+        """Gives a host an IPv6 address, to which no cut, delay or loss applies."""
+        if not Path("/proc/net/if_inet6").exists():
+            raise Unavailable("this kernel has no IPv6")
+        number = self._hosts.index(host)
+        address = f"fd00::{number + 1:x}"
+        self.router.sysctl("ipv6.conf.all.forwarding", 1)
+        self.router.ip(
+            f"address add {ROUTER6}/128 dev port{number} nodad",
+            # Without one, it would not look for its neighbor until its own has been checked.
+            f"address add fe80::fe/64 dev port{number} nodad",
+            f"route add {address} dev port{number}",
+        )
+        host.ip(
+            f"address add {address}/128 dev {INTERFACE} nodad",
+            f"route add fd00::/64 via {ROUTER6} dev {INTERFACE} onlink",
+        )
+        if only:
+            host.ip(f"address delete {host.address}/24 dev {INTERFACE}")
+            host.address = address
 
     def round_trip(self, a: Host, b: Host) -> float:
         """The median time in seconds for a byte to go there and back."""

@@ -18,7 +18,7 @@ import torch.distributed as dist
 
 import atoll
 import native_calls
-from harness import ATOLL, KILLED, PATIENCE, Barrier, Event, Process, die, wait_for
+from harness import ATOLL, KILLED, PATIENCE, Barrier, Event, Process, Value, die, wait_for
 from hosts import network_or_skip
 
 MPIRUN = {
@@ -284,6 +284,55 @@ def test_gloo_loses_a_frozen_peer_and_waits_for_a_slow_one(serve):
     coordinator = serve("--peers", 3, "--silence", 2)
     first, second, _ = coordinator.start_in_order([peer] * 3, engine="gloo")
     assert (first.result(), second.result()) == (2, 2)
+
+
+@needs_gloo
+@pytest.mark.parametrize("fault", ["kill", "freeze", "restart of the coordinator"])
+def test_gloo_is_rebuilt_and_training_goes_on(serve, fault):
+    """A killed peer is started again, and a frozen one wakes. All three train on to one model."""
+    rounds, size, end = Value("q", 0), Value("q", 0), Value("q", 10**9)
+
+    def peer(group):
+        options = {"outer_lr": 1, "outer_momentum": 0, "compression": "none"}
+        with atoll.DiLoCo(np.zeros(200_000, "f4"), sync_every=1, **options) as run:
+            for _ in run.steps(10**9):
+                run.step(run.params + 1)
+                if group.slot == 0:
+                    size.value = len(run.last_round.contributors)
+                    rounds.value = run.last_round.number
+                    if done.is_set() and end.value == 10**9:
+                        end.value = rounds.value + 3
+                if run.last_round.number >= end.value:
+                    break
+        np.testing.assert_allclose(run.params, run.last_round.number, rtol=1e-3)
+        return group.engine, run.fingerprint, total(group)
+
+    def await_round_of(count):
+        after = rounds.value + 2
+        wait_for(lambda: rounds.value > after and size.value == count, f"a round of {count}")
+
+    done = Event()
+    coordinator = serve("--peers", 3, "--silence", 2)
+    started = coordinator.start_in_order([peer] * 3, engine="gloo")
+    await_round_of(3)
+    if fault == "kill":
+        started.pop().kill()
+        await_round_of(2)
+        started.append(coordinator.start(peer, engine="gloo"))
+    elif fault == "freeze":
+        os.kill(started[2].pid, signal.SIGSTOP)
+        wait_for(lambda: "lost peer-2" in coordinator.log(), "the loss")
+        await_round_of(2)
+        os.kill(started[2].pid, signal.SIGCONT)
+    else:
+        coordinator.server.kill()
+        coordinator.server.wait()
+        coordinator.serve()
+    await_round_of(3)
+    done.set()
+    results = [one.result() for one in started]
+    assert results == [("gloo", results[0][1], 3)] * 3
+    assert coordinator.log().count("lost") == (fault in ("kill", "freeze"))
 
 
 @needs_gloo

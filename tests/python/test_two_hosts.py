@@ -29,9 +29,9 @@ def invite(hosts, tmp_path):
         server.kill()
 
 
-def start_on(host, invite, function):
+def start_on(host, invite, function, **options):
     def main():
-        with atoll.connect(invite) as group:
+        with atoll.connect(invite, **options) as group:
             return function(group)
 
     with host.inside():
@@ -108,11 +108,11 @@ def test_a_cut_wire_leaves_one_history(hosts, invite):
             return str(error)
         return run.fingerprint, run.last_round.number, len(run.last_round.contributors)
 
-    started = [start_on(host, invite, peer) for host in (hosts[0], hosts[0], hosts[1])]
+    started = [start_on(host, invite, peer, timeout=2) for host in (hosts[0], hosts[0], hosts[1])]
     try:
         first, second, cut_off = (one.result() for one in started)
     finally:
         for one in started:
             one.kill()
     assert first == second and first[1:] == (6, 2)
-    assert cut_off == "lost the coordinator: it was silent for 3 s"
+    assert cut_off.startswith("lost the coordinator (")
