@@ -144,6 +144,7 @@ bool Run::repeat_commit(const std::vector<PeerId>& entrants) {
     if (one.heard >= last) continue;
     if (progress_.lockstep ? !progress_.survivors.contains(id) : one.voted != last) continue;
     Commit commit = progress_.last;
+    progress_.finished &= one.leaving;
     commit.released = finished() || progress_.released.contains(id);
     (commit.released ? progress_.released : progress_.members).insert(id);
     if (spec_.empty()) spec_ = one.spec;

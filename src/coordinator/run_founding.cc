@@ -10,6 +10,10 @@
 namespace libatoll::coordinator {
 
 bool Run::found(const std::vector<PeerId>& entrants) {
+  // The others only left early, if one that was away still has steps to take from the last state.
+  progress_.finished &= std::ranges::none_of(entrants, [this](PeerId id) {
+    return report(id).run >= 0 && !report(id).leaving && progress_.is(report(id).holds);
+  });
   if (finished()) {
     for (const PeerId id : entrants) turn_away(id);
     return true;

@@ -13,6 +13,7 @@ os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 import torch._dynamo  # noqa: E402, F401  (each peer's first optimizer would import it)
 
 from harness import Coordinator  # noqa: E402
+from journal import Journal  # noqa: E402
 
 
 @pytest.fixture
@@ -45,3 +46,8 @@ def peers(serve):
 @pytest.fixture(params=["shared-memory", "tls"])
 def transport(request):
     return {"shared_memory": request.param == "shared-memory"}
+
+
+@pytest.fixture
+def journal(tmp_path):
+    return Journal(tmp_path / "journal")

@@ -63,6 +63,13 @@ class Process:
         assert returned, f"a peer raised:\n{value}"
         return value
 
+    def signal(self, number):
+        os.kill(self.pid, number)
+
+    def exit_code(self):
+        self._process.join(PATIENCE)
+        return self._process.exitcode
+
     def kill(self):
         self._process.kill()
         self._process.join()
@@ -77,10 +84,11 @@ class Coordinator:
         self._options = [str(option) for option in options]
         self._peers = []
         self.server = None
+        self.prefix = []  # Puts the server on a test host.
 
     def serve(self):
         listen = [] if "--listen" in self._options else ["--listen", "127.0.0.1:0"]
-        command = [ATOLL, "serve", "--out", self.folder, *listen, *self._options]
+        command = [*self.prefix, ATOLL, "serve", "--out", self.folder, *listen, *self._options]
         self._log = self.folder.with_suffix(".log")
         with self._log.open("w") as log:
             self.server = subprocess.Popen(command, stderr=log)
@@ -112,6 +120,12 @@ class Coordinator:
             started.append(self.start(function, **options))
             wait_for(lambda n=before: self.log().count("connected, in slot") > n, "a peer")
         return started
+
+    def restart(self):
+        """Kills the server, and starts it again in its folder."""
+        self.server.kill()
+        self.server.wait()
+        self.serve()
 
     def stop(self):
         for peer in self._peers:

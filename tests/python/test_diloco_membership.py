@@ -153,7 +153,7 @@ def test_a_peer_that_cannot_get_the_model_raises(serve):
     coordinator = serve()
     first = coordinator.start(founder)
     trained.wait()
-    assert coordinator.start(latecomer).result() == "raised"
+    assert coordinator.start(latecomer, timeout=2).result() == "raised"
 
 
 def test_a_finished_run_gives_no_steps_even_after_its_coordinator_restarts(serve, capfd):

@@ -23,11 +23,17 @@ def test_a_lost_peer_is_named_and_the_rest_heal(peers, transport):
     assert peers(3, peer, **transport) == [(["peer-1"], 0, 0, 2), KILLED, (["peer-1"], 1, 2, 2)]
 
 
-def test_a_frozen_peer_is_lost_after_the_silence_and_told_when_it_wakes(serve, transport):
+def test_a_frozen_peer_is_lost_after_the_silence_and_heals_when_it_wakes(serve, transport):
+    healed = Event()
+
     def survivor(group):
         with pytest.raises(atoll.PeerLost, match=r"peer-2 \(it was silent for 2 s\)"):
             group.barrier()
         group.heal()
+        assert group.allreduce(1) == 2
+        healed.set()
+        while group.size < 3:
+            group.heal()
         return group.allreduce(1)
 
     def sleeper(group):
@@ -35,16 +41,17 @@ def test_a_frozen_peer_is_lost_after_the_silence_and_told_when_it_wakes(serve, t
         with pytest.raises(atoll.Error, match="removed from the run"):
             while True:
                 group.barrier()
-        return "told"
+        group.heal()
+        return group.name, group.allreduce(1)
 
     coordinator = serve("--peers", 3, "--silence", 2)
     first, second, third = coordinator.start_in_order([survivor, survivor, sleeper], **transport)
-    assert (first.result(), second.result()) == (2, 2)
+    healed.wait()
     os.kill(third.pid, signal.SIGCONT)
-    assert third.result() == "told"
+    assert (first.result(), second.result(), third.result()) == (3, 3, ("peer-2", 3))
 
 
-def test_a_lost_coordinator_is_an_error_and_not_a_hang(serve):
+def test_a_coordinator_that_never_returns_is_an_error_and_not_a_hang(serve):
     connected = Event()
 
     def waiter(group):
@@ -54,7 +61,7 @@ def test_a_lost_coordinator_is_an_error_and_not_a_hang(serve):
         return "raised"
 
     coordinator = serve("--peers", 2, "--silence", 1)
-    first, _ = coordinator.start_in_order([waiter, lambda group: signal.pause()])
+    first, _ = coordinator.start_in_order([waiter, lambda group: signal.pause()], timeout=3)
     connected.wait()
     coordinator.server.send_signal(signal.SIGSTOP)
     assert first.result() == "raised"
