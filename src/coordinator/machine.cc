@@ -22,19 +22,24 @@ Output Machine::start() {
 }
 
 Output Machine::on_message(PeerId id, FromPeer message) {
-  recovery_.active() ? recovery_.take(id, std::move(message)) : handle(id, std::move(message));
+  if (recovery_.active()) {
+    recovery_.take(id, std::move(message));
+  } else if (!handle(id, std::move(message))) {
+    return {};
+  }
   return settle();
 }
 
-void Machine::handle(PeerId id, FromPeer message) {
-  if (std::holds_alternative<Hello>(message) == roster_.has(id)) return;
+bool Machine::handle(PeerId id, FromPeer message) {
+  if (std::holds_alternative<Hello>(message) == roster_.has(id)) return false;
+  bool eventful = true;
   std::visit(
       Overloaded{
           [&](const Hello& hello) { greet(id, hello); },
-          [&](Enter& request) { enter(id, std::move(request)); },
+          [&](Enter& request) { eventful = enter(id, std::move(request)); },
           [&](const Vote& vote) {
             atomic_.vote(id, vote);
-            for (Run& run : runs_) run.vote(id, vote);
+            for (Run& run : runs_) eventful &= !run.vote(id, vote);
           },
           [&](const Withdraw& request) { withdraw(id, request); },
           [&](const Abandon& abandon) { roster_.abandon(id, abandon.at, "its call failed"); },
@@ -45,6 +50,7 @@ void Machine::handle(PeerId id, FromPeer message) {
           [](const Recap&) {},
       },
       message);
+  return eventful;
 }
 
 // Those who are back say again what they had said. A round starts anew, from fresh reports.
@@ -119,21 +125,25 @@ void Machine::greet(PeerId id, const Hello& hello) {
   }
 }
 
-void Machine::enter(PeerId id, Enter enter) {
+bool Machine::enter(PeerId id, Enter enter) {
   Peer& peer = roster_.at(id);
   const Report& report = enter.report;
   if (peer.entry || enter.purpose > Purpose::train || !(report.weight >= 0) || report.steps < 0 ||
       report.run >= std::ssize(runs_) || report.passed < 0) {
-    return roster_.evict(id, Failure::error, "it broke the protocol");
+    roster_.evict(id, Failure::error, "it broke the protocol");
+    return true;
   }
   // The view that it wants to heal may already have a successor, which is on its way to it.
   if (enter.purpose == Purpose::heal && peer.in_view && enter.at.view != roster_.view_epoch())
-    return;
+    return true;
 
   const bool in_its_run = report.run < 0 || !runs_[report.run].is_through_with(id);
   const bool allowed = enter.purpose == Purpose::atomic ? peer.in_view : in_its_run;
+  const bool uneventful = plain_ && enter.purpose == Purpose::train && report.run >= 0 &&
+                          runs_[report.run].is_uneventful(id, report);
   peer.entry = std::move(enter);
   if (!allowed) roster_.dismiss(id, Failure::error, "this peer is no longer among those it calls");
+  return !uneventful;
 }
 
 void Machine::withdraw(PeerId id, const Withdraw& withdraw) {
@@ -186,6 +196,10 @@ Output Machine::settle() {
     roster_.call_in(gathering.entrants, gathering.missing, gathering.what);
   }
   atomic_.call_in();
+  plain_ = all.size() == 1 && roster_.waiting().empty() &&
+           std::ranges::all_of(all[0].missing, [this](PeerId id) {
+             return roster_.at(id).follows.empty() && !roster_.at(id).told.empty();
+           });
   return std::exchange(output_, {});
 }
 

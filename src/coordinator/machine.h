@@ -41,10 +41,11 @@ class Machine {
     std::vector<PeerId> missing;
   };
 
-  void handle(PeerId id, FromPeer message);
+  /// Says whether the machine must settle.
+  bool handle(PeerId id, FromPeer message);
   void recover();
   void greet(PeerId id, const Hello& hello);
-  void enter(PeerId id, Enter enter);
+  bool enter(PeerId id, Enter enter);
   void withdraw(PeerId id, const Withdraw& withdraw);
 
   Output settle();
@@ -62,6 +63,8 @@ class Machine {
   AtomicBlock atomic_{roster_, ledger_, output_};
   Recovery recovery_{roster_};
   std::deque<Run> runs_;
+  // Peers wait only in one round, and those that they wait for need hear of no more of them.
+  bool plain_ = false;
 };
 
 }  // namespace libatoll::coordinator

@@ -28,15 +28,18 @@ double Pacer::grace(std::span<const Report* const> ready) const {
   return ready.front()->pace.grace.value_or(std::max(silence_, longest_round(ready) / 4));
 }
 
+std::size_t Pacer::short_of_quorum(std::span<const Report* const> ready, std::size_t live) {
+  if (ready.empty()) return 1;
+  const Pace& pace = ready.front()->pace;
+  const std::size_t quorum = !pace.timed ? live : pace.quorum > 0 ? pace.quorum : (live + 1) / 2;
+  return std::max(std::min(quorum, live), ready.size()) - ready.size();
+}
+
 std::optional<Pacer::Clock> Pacer::clock(std::span<const Report* const> ready,
                                          std::size_t live) const {
   if (ready.empty() || ready.front()->lockstep.on) return std::nullopt;
-  const Pace& pace = ready.front()->pace;
   if (any_urgent(ready)) return Clock{Reason::urgency, std::min(kUrgentSeconds, grace(ready))};
-  if (!pace.timed) return std::nullopt;
-
-  const std::size_t quorum = pace.quorum > 0 ? pace.quorum : (live + 1) / 2;
-  if (ready.size() < std::min(quorum, live)) return std::nullopt;
+  if (short_of_quorum(ready, live) > 0) return std::nullopt;
   if (std::ranges::any_of(ready, &Report::full)) return Clock{Reason::quorum, grace(ready)};
   // Those that came early cut no round short, but a peer that is stuck must not keep them for ever.
   if (longest_round(ready) <= 0) return std::nullopt;
@@ -52,7 +55,7 @@ std::optional<double> Pacer::time_to_answer(std::span<const Report* const> ready
     const auto found = peers_.find(id);
     const History history = found != peers_.end() ? found->second : History{};
     const double needs = history.step_seconds > 0 ? kStepsToAnswer * history.step_seconds : most;
-    time = std::max(time, history.misses >= kMissesBeforeWaiting ? needs : std::min(needs, most));
+    time = std::max(time, history.waited_for ? needs : std::min(needs, most));
   }
   return time;
 }
@@ -61,9 +64,12 @@ void Pacer::note(PeerId id, const Report& report) {
   if (report.pace.step_seconds > 0) peers_[id].step_seconds = report.pace.step_seconds;
 }
 
+void Pacer::note_contribution(PeerId id) { peers_[id].misses = 0; }
+
 std::string Pacer::note_miss(PeerId id) {
   if (++peers_[id].misses < kMissesBeforeWaiting) return "it did not answer when it was called in";
-  return "it again did not answer when it was called in, so the next round will wait for its step";
+  peers_[id].waited_for = true;
+  return "it again did not answer when it was called in; from now on, rounds wait for its step";
 }
 
 }  // namespace libatoll::coordinator

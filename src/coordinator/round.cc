@@ -10,6 +10,11 @@
 
 namespace libatoll::coordinator {
 
+Round::Round(std::vector<Participant> participants, Standing progress, bool founding)
+    : participants_(std::move(participants)), progress_(std::move(progress)), founding_(founding) {
+  for (std::size_t i = 0; i < participants_.size(); ++i) places_[participants_[i].id] = i;
+}
+
 std::vector<const Round::Participant*> Round::survivors() const {
   std::vector<const Participant*> present;
   for (const Participant& one : participants_) {
@@ -19,8 +24,9 @@ std::vector<const Round::Participant*> Round::survivors() const {
 }
 
 Round::Participant* Round::find(PeerId id) {
-  const auto found = std::ranges::find(participants_, id, &Participant::id);
-  return found != participants_.end() && found->present ? &*found : nullptr;
+  const auto found = places_.find(id);
+  if (found == places_.end() || !participants_[found->second].present) return nullptr;
+  return &participants_[found->second];
 }
 
 // Founders take the lowest slot's model, which may be the only one that was loaded from a file.
@@ -111,9 +117,11 @@ void Round::drop(PeerId id) {
 }
 
 bool Round::agreed() const {
-  return epoch_ != 0 && std::ranges::all_of(participants_, [](const Participant& one) {
-           return one.voted || !one.present;
-         });
+  if (std::exchange(counted_in_, epoch_) != epoch_) voted_up_to_ = 0;
+  for (; epoch_ != 0 && voted_up_to_ < participants_.size(); ++voted_up_to_) {
+    if (participants_[voted_up_to_].present && !participants_[voted_up_to_].voted) return false;
+  }
+  return epoch_ != 0;
 }
 
 Record Round::record() const {

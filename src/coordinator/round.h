@@ -26,10 +26,7 @@ class Round {
   };
 
   /// Participants come in slot order.
-  Round(std::vector<Participant> participants, Standing progress, bool founding)
-      : participants_(std::move(participants)),
-        progress_(std::move(progress)),
-        founding_(founding) {}
+  Round(std::vector<Participant> participants, Standing progress, bool founding);
   virtual ~Round() = default;
 
   /// Those still present.
@@ -64,6 +61,10 @@ class Round {
 
  private:
   Participant* choose_donor();
+
+  std::map<PeerId, std::size_t> places_;
+  mutable std::size_t voted_up_to_ = 0;  // Where agreed() last stopped, in epoch `counted_in_`.
+  mutable Epoch counted_in_ = 0;
 };
 
 /// Names the first difference, or gives nothing if there is none.

@@ -59,8 +59,18 @@ bool Run::has_waited(Wait what, double seconds) {
   return expired_;
 }
 
-void Run::vote(PeerId id, const Vote& vote) {
-  if (round_) round_->vote(id, vote);
+bool Run::is_uneventful(PeerId id, const Report& report) {
+  const bool ordinary = has_member(id) && !report.leaving && report.spec.empty() &&
+                        report.heard == progress_.last.epoch && !report.holds.run.empty();
+  if (!ordinary || slack_ == 0) return false;
+  --slack_;
+  return true;
+}
+
+bool Run::vote(PeerId id, const Vote& vote) {
+  if (!round_) return false;
+  round_->vote(id, vote);
+  return vote.epoch == round_->epoch() && !round_->agreed() && !round_->needs_attempt();
 }
 
 void Run::drop(PeerId id) {
@@ -111,6 +121,7 @@ void Run::forget_unheard(PeerId id, Epoch heard) {
 }
 
 bool Run::advance(const std::vector<PeerId>& entrants, bool may_begin) {
+  slack_ = 0;
   if (round_) {
     if (round_->survivors().empty()) {
       round_.reset();
@@ -130,7 +141,9 @@ bool Run::advance(const std::vector<PeerId>& entrants, bool may_begin) {
   if (repeat_commit(entrants)) return true;
   if (!alive()) return found(entrants);
   if (screen(entrants) || send_back(entrants)) return true;
-  if (!gathered(entrants) || waits_for_latecomers(entrants)) return false;
+  if (!gathered(entrants)) return false;
+  if (leave_out_absent(entrants)) return true;
+  if (waits_for_latecomers(entrants)) return false;
   open_round(entrants);
   return true;
 }
@@ -228,8 +241,12 @@ bool Run::gathered(const std::vector<PeerId>& entrants) {
   if (absent.empty()) return true;
 
   const std::vector<PeerId> missing(absent.begin(), absent.end());
+  slack_ = missing.size() - 1;
   if (wait_ != Wait::answers) {
-    const auto clock = pacer_.clock(ready, ready.size() + missing.size());
+    const std::size_t live = ready.size() + missing.size();
+    const auto clock = pacer_.clock(ready, live);
+    if (!clock || clock->reason == Pacer::Reason::leaver)
+      slack_ = std::max<std::size_t>(Pacer::short_of_quorum(ready, live), 1) - 1;
     if (!clock) return false;
     constexpr std::array kWaits{Wait::leaver, Wait::quorum, Wait::urgency};
     if (!has_waited(kWaits.at(static_cast<std::size_t>(clock->reason)), clock->seconds))
@@ -238,6 +255,22 @@ bool Run::gathered(const std::vector<PeerId>& entrants) {
   }
   const std::optional<double> time = pacer_.time_to_answer(ready, missing);
   return has_waited(Wait::answers, time.value_or(0)) && time;
+}
+
+// One that comes before the round opens after all still holds the state, and takes part.
+bool Run::leave_out_absent(const std::vector<PeerId>& entrants) {
+  std::set<PeerId> absent = progress_.members;
+  for (const PeerId id : entrants) absent.erase(id);
+  for (const PeerId id : absent) {
+    left_out_[id] = {roster_.name(id), pacer_.note_miss(id)};
+    roster_.send(id, Followers{});
+    progress_.members.erase(id);
+  }
+  if (absent.empty()) return false;
+  for (const PeerId id : entrants) {
+    if (progress_.is(report(id).holds)) progress_.members.insert(id);
+  }
+  return true;
 }
 
 // One that is fetching the state is waited for until it has it.
@@ -267,11 +300,10 @@ void Run::open_round(const std::vector<PeerId>& entrants) {
     return LockstepRound::admits_newcomers(report(id));
   });
   const std::size_t followers = followers_.size();
-  std::set<PeerId> absent = progress_.members;
   std::vector<Round::Participant> participants;
   for (const PeerId id : entrants) {
     if (!open_to_all && !has_member(id)) continue;
-    absent.erase(id);
+    left_out_.erase(id);
     followers_.erase(id);
     pacer_.note(id, report(id));
     roster_.at(id).entry->report.spec.clear();
@@ -280,11 +312,8 @@ void Run::open_round(const std::vector<PeerId>& entrants) {
   if (followers_.size() != followers) tell_of_followers();
   round_ = lockstep ? std::make_unique<LockstepRound>(std::move(participants), progress_, founding)
                     : std::make_unique<Round>(std::move(participants), progress_, founding);
-  for (const PeerId id : absent) {
-    round_->leave_out(roster_.name(id), pacer_.note_miss(id));
-    roster_.send(id, Followers{});
-    progress_.members.erase(id);
-  }
+  for (const auto& [id, miss] : std::exchange(left_out_, {}))
+    round_->leave_out(miss.first, miss.second);
   wait_ = Wait::nothing;
 }
 

@@ -28,7 +28,11 @@ class Run {
   /// Whose requests the next round needs.
   std::vector<PeerId> awaited() const;
 
-  void vote(PeerId id, const Vote& vote);
+  /// Whether this entry, which is a member's ordinary one, cannot be the one that starts a clock or
+  /// a round. Most are not, and so cost no pass over all peers.
+  bool is_uneventful(PeerId id, const Report& report);
+  /// Says whether it was one more vote for an attempt that still lacks some.
+  bool vote(PeerId id, const Vote& vote);
   void withdraw(PeerId id);
   /// For a peer that has disconnected.
   void forget(PeerId id);
@@ -75,6 +79,7 @@ class Run {
   bool waits_for_latecomers(const std::vector<PeerId>& entrants);
   bool all_are_leaving() const;
   void tell_of_followers();
+  bool leave_out_absent(const std::vector<PeerId>& entrants);
   void open_round(const std::vector<PeerId>& entrants);
   void attempt();
   void choose_members(const Round& round, bool counted);
@@ -88,6 +93,8 @@ class Run {
   Spec spec_;
   Pacer pacer_;
   std::set<PeerId> followers_;
+  std::map<PeerId, std::pair<std::string, std::string>> left_out_;  // With name and reason.
+  std::size_t slack_ = 0;  // So many more members may enter to no effect.
   Wait wait_ = Wait::nothing;
   bool expired_ = false;
   bool closing_ = false;  // The next round only compares the final states.

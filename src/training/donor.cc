@@ -67,9 +67,10 @@ bool Donor::answer(engines::Link& link, const net::Header& question) {
     link.send(state_header(wants_result ? Says::result_gone : Says::piece_gone, from, round_),
               room);
   } else if (!wants_result) {
-    const auto piece =
-        read_piece(replica, index * net::kChunkBytes, {room, piece_bytes(replica, index)});
-    link.send(state_header(Says::piece, from, index, piece.size()), room);
+    const Piece piece(replica, index);
+    replica.read_state(piece.shared, {room, piece.bytes});
+    const auto momentum = read_piece(replica, piece.momentum, {room + piece.bytes, piece.bytes});
+    link.send(state_header(Says::piece, from, index, piece.bytes + momentum.size()), room);
   } else if (applied.kind == Kind::nothing) {
     link.send(state_header(Says::no_result, from, index), room);
   } else {

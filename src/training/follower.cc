@@ -204,12 +204,13 @@ void Follower::take(coordinator::PeerId from, const net::Header& header,
   if (what != Says::piece) return take_result(header, payload);
 
   if (!pieces_.arrive(header.part)) return;
-  const std::size_t bytes = piece_bytes(replica_, header.part);
-  const std::vector<std::byte> zeros(payload.empty() ? bytes : 0);
-  if (payload.size() + zeros.size() != bytes)
+  const Piece piece(replica_, header.part);
+  const std::vector<std::byte> zeros(payload.size() == piece.bytes ? piece.bytes : 0);
+  if (payload.size() + zeros.size() != 2 * piece.bytes)
     throw Error(session_.name_of(from) + " sent a piece that does not fit the model");
   model_.spoil();
-  replica_.write_state(header.part * net::kChunkBytes, payload.empty() ? zeros : payload);
+  replica_.write_state(piece.shared, payload.first(piece.bytes));
+  replica_.write_state(piece.momentum, zeros.empty() ? payload.last(piece.bytes) : zeros);
 }
 
 void Follower::take_result(const net::Header& header, std::span<const std::byte> payload) {

@@ -16,7 +16,7 @@ enum class Says : std::uint8_t {
   wants_piece,
   wants_result,  ///< A chunk of the result that leads to the next round.
   // A donor.
-  piece,  ///< An empty one stands for zeros.
+  piece,  ///< A range of the shared model, and then of the momentum unless that is all zeros.
   plain_result,
   momentum_result,
   no_result,   ///< That round changed nothing.
@@ -30,12 +30,23 @@ inline net::Header state_header(Says what, std::int64_t round, std::uint64_t par
           static_cast<std::uint64_t>(what), part};
 }
 
-inline std::size_t count_pieces(const kernels::Replica& replica) {
-  return (replica.state_bytes() + net::kChunkBytes - 1) / net::kChunkBytes;
-}
+/// Where a piece lies in a replica's state. A result can be applied to a value only together with
+/// its momentum, so they travel together.
+struct Piece {
+  static constexpr std::size_t kHalf = net::kChunkBytes / 2;
 
-inline std::size_t piece_bytes(const kernels::Replica& replica, std::size_t index) {
-  return std::min(net::kChunkBytes, replica.state_bytes() - index * net::kChunkBytes);
+  Piece(const kernels::Replica& replica, std::size_t index)
+      : shared(index * kHalf),
+        momentum(replica.state_bytes() / 2 + shared),
+        bytes(std::min(kHalf, replica.state_bytes() - momentum)) {}
+
+  std::size_t shared;
+  std::size_t momentum;
+  std::size_t bytes;  ///< Of each.
+};
+
+inline std::size_t count_pieces(const kernels::Replica& replica) {
+  return (replica.state_bytes() / 2 + Piece::kHalf - 1) / Piece::kHalf;
 }
 
 }  // namespace libatoll::training

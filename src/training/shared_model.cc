@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "base/hash.h"
+#include "base/log.h"
 #include "group/transfer.h"
 #include "training/updates.h"
 
@@ -79,6 +80,7 @@ void SharedModel::donate(Wire& wire, std::span<const std::size_t> fetchers) {
     std::uint64_t theirs = 0;
     hand_out(wire, rank, std::array{wire.rank()}, std::as_writable_bytes(std::span{&theirs, 1}));
     if (theirs == own) continue;
+    log::info("the round waits while {} fetches the state", wire.name(rank));
     outgoing.push_back(
         {rank, replica_->state_bytes(), std::bind_front(&read_piece, std::ref(*replica_))});
   }

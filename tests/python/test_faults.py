@@ -1,6 +1,5 @@
 """Freezes, splits, restarts, flipped bits and SIGTERM, in the middle of a run."""
 
-import contextlib
 import multiprocessing
 import os
 import signal
@@ -200,22 +199,18 @@ def test_data_parallel_and_atomic_blocks_go_on_through_coordinator_restarts(serv
 
 def flip_a_bit_of(values):
     """Finds Atoll's float32 copy of these float64 values in this process, and changes it."""
-    wanted = values[:64].astype("f4").tobytes()
-    tail = values[-64:].astype("f4").tobytes()
+    wanted = values[:256].astype("f4").tobytes()
+    huge_page = 2 << 20  # The copy starts near the start of one.
     flipped = 0
     with Path("/proc/self/mem").open("r+b", buffering=0) as memory:
         for line in Path("/proc/self/maps").read_text().splitlines():
-            span, mode, *_, inode = line.split()[:5]
+            span, mode, *rest = line.split()
             start, end = (int(address, 16) for address in span.split("-"))
-            if mode != "rw-p" or inode != "0" or len(line.split()) > 5 or end - start > 1 << 26:
+            if mode != "rw-p" or len(rest) > 3:
                 continue
-            with contextlib.suppress(OSError):
-                memory.seek(start)
-                data = memory.read(end - start)
-                at = data.find(wanted)
-                if 0 <= at < 1 << 16 and data.startswith(tail, at + 4 * values.size - len(tail)):
-                    memory.seek(start + at)
-                    memory.write(bytes([data[at] ^ 1]))
+            for page in range(start + -start % huge_page, end, huge_page):
+                if (at := os.pread(memory.fileno(), 4096, page).find(wanted)) >= 0:
+                    os.pwrite(memory.fileno(), bytes([wanted[0] ^ 1]), page + at)
                     flipped += 1
     assert flipped > 0
 

@@ -52,6 +52,7 @@ def test_a_stuck_peer_is_named_and_catches_up(serve, journal, size):
     coordinator = serve("--peers", 2, "--silence", 2)
     peers = coordinator.start_in_order([peer] * 2)
     journal.await_round_of("peer-1")
+    journal.await_round_of("peer-1")
     assert "did not answer" in journal.rounds()[2]["rejected"]["peer-0"]
     assert not journal.rounds()[3]["rejected"], "it is waited for only once"
     freed.set()
@@ -86,6 +87,7 @@ def test_a_peer_whose_every_step_outlasts_the_grace_is_waited_for_after_two_miss
     peers = serve("--peers", 2).start_in_order([peer] * 2)
     first = journal.await_round_of("peer-0", "peer-1")["number"]
     assert sum("peer-1" in one["rejected"] for one in journal.rounds()[:first]) == 2
+    assert journal.await_round_of("peer-0", "peer-1")["number"] <= first + 3
     journal.end.set()
     assert all_equal([one.result() for one in peers])
     journal.check_one_history()

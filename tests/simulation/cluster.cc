@@ -11,7 +11,7 @@ namespace libatoll::sim {
 
 using namespace std::chrono_literals;
 
-Cluster::Cluster(std::uint64_t seed, int founders, int latecomers)
+Cluster::Cluster(std::uint64_t seed, int founders, int latecomers, double silence)
     : world(seed), seed_(seed), coordinator_(world.add_host("coordinator")) {
   log::configure(log::Level::off);
   world.latency = world.between(20us, world.between(0, 1) == 0 ? 1ms : 40ms);
@@ -22,7 +22,7 @@ Cluster::Cluster(std::uint64_t seed, int founders, int latecomers)
   coordinator::Ledger ledger{.run_id = "run"};
   for (int slot = 0; slot < founders + latecomers; ++slot) ledger.slots[name_of(slot)] = slot;
   coordinator::Store(coordinator::folder_shelf(*coordinator_, "run")).save(ledger);
-  options_ = {.folder = "run", .settings = {founders, 0, kSilence, true}};
+  options_ = {.folder = "run", .settings = {founders, 0, silence, true}};
   server_ = std::make_unique<coordinator::Server>(*coordinator_, options_);
   invite_ = server_->invite();
   world.on_store = [this] {
@@ -41,6 +41,13 @@ void Cluster::restart_coordinator(Duration downtime) {
     server_ = std::make_unique<coordinator::Server>(*coordinator_, options_);
     for (const std::string& name : ended_) server_->on_process_ended(name);
   });
+}
+
+void Cluster::kill(int slot, bool restart) {
+  victims.insert(slot);
+  host(slot).crash();
+  if (restart && std::ranges::count(ended_, name_of(slot)) == 0)
+    start(slot, world.between(0ms, 2000ms), programs_[slot]);
 }
 
 void Cluster::compute(Group& group, Host& host, Duration time) {
@@ -162,10 +169,7 @@ void Cluster::inject_fault() {
       return;
     }
     default:
-      victims.insert(slot);
-      one.crash();
-      if (restarts && kind == 13 && std::ranges::count(ended_, name_of(slot)) == 0)
-        start(slot, world.between(0ms, 2000ms), programs_[slot]);
+      return kill(slot, restarts && kind == 13);
   }
 }
 

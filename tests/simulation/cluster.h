@@ -18,7 +18,7 @@ class Cluster {
   static constexpr double kSilence = 2;
 
   /// The network's figures come from the seed. The first view waits for `founders` peers.
-  Cluster(std::uint64_t seed, int founders, int latecomers = 0);
+  Cluster(std::uint64_t seed, int founders, int latecomers = 0, double silence = kSilence);
 
   static std::string name_of(int slot) { return "p" + std::to_string(slot); }
   /// Its newest.
@@ -31,6 +31,7 @@ class Cluster {
   void start(int slot, Duration delay, Program program);
   /// For a program: as Host::sleep, but it does the communication thread's work meanwhile.
   static void compute(Group& group, Host& host, Duration time);
+  void kill(int slot, bool restart);
   /// Kills the coordinator now, and starts it from its folder after that time.
   void restart_coordinator(Duration downtime);
   /// Schedules up to `most` random faults among the next `writes` writes.

@@ -1,5 +1,6 @@
 #include <gtest/gtest.h>
 
+#include "simulation/disk.h"
 #include "simulation/training.h"
 
 namespace libatoll::sim {
@@ -22,6 +23,25 @@ std::uint64_t train_through_faults(std::uint64_t seed) {
   const bool timed = world.between(0, 1) == 0;
   if (timed) training.grace = world.between(0ms, 1000ms);
 
+  // A slot's disk outlives its process.
+  std::map<int, std::shared_ptr<Disk>> disks;
+  const bool saves = world.between(0, 2) == 0;
+  cluster.configure = [&](int slot, SessionOptions& options) {
+    auto& disk = disks.try_emplace(slot, std::make_shared<Disk>(seed)).first->second;
+    if (!disk->powered()) disk->reboot();
+    if (world.between(0, 5) == 0) disk->lose_power_after(world.between(8, 60));
+    options.files = disk;
+  };
+  training.configure = [&](int, DiLoCoOptions& options) {
+    if (saves) options.checkpoint = {"saved", world.between(0, 1) * step * 5};
+  };
+  // At times all are killed at once.
+  if (saves && seed % 2 == 0) {
+    world.after_writes(world.between(1, 35 * founders * (founders + 2)), [&] {
+      for (int slot = 0; slot < founders + latecomers; ++slot) cluster.kill(slot, true);
+    });
+  }
+
   const auto rarely = [&] {
     return world.between(0, 7) == 0 ? static_cast<int>(world.between(0, training.total_steps)) : -1;
   };
@@ -40,6 +60,7 @@ std::uint64_t train_through_faults(std::uint64_t seed) {
     };
     const bool excused =
         cluster.host(slot).crashed() || says("that holds its model") ||
+        (saves && !disks[slot]->powered()) ||
         (cluster.victims.contains(slot) &&
          (says("the link between") || says("ahead of the run") || says("in a row")));
     EXPECT_TRUE(excused) << "slot " << slot << ": " << error;
@@ -80,12 +101,23 @@ TEST(SimulatedTraining, SurvivorsFinishPromptlyWhereverAKillLands) {
   for (std::int64_t kill_at = 10; kill_at < writes && !HasFailure(); ++kill_at) train(kill_at);
 }
 
-TEST(SimulatedTraining, SixtyFourPeersAgree) {
-  Cluster cluster(2, 64);
-  Training training(cluster, 500, Compression::none);
-  for (int slot = 0; slot < 64; ++slot) training.start(slot, {}, {});
-  cluster.run();
-  EXPECT_EQ(training.finals.size(), 64);
+// Its state takes several rounds to arrive. Had a round waited for that, it would show.
+TEST(SimulatedTraining, ANewcomerCatchesUpWhileTheOthersTrain) {
+  for_each_seed(8, [](std::uint64_t seed) {
+    Cluster cluster(seed, 2, 1);
+    cluster.world.bytes_per_second = 3e5;
+    cluster.world.window = 64 << 10;
+    Training training(cluster, 200'000, Compression::int8);
+    training.total_steps = 36;
+    training.start(0, {}, {.longest_step = 500ms});
+    training.start(1, {}, {.longest_step = 500ms});
+    training.start(2, 9s, {.longest_step = 500ms});
+    if (seed % 2 == 1) cluster.world.schedule(10s, [&] { cluster.kill(0, false); });
+    cluster.run();
+    EXPECT_TRUE(training.finals.contains(1) && training.finals.contains(2));
+    for (std::size_t i = 1; i < training.commits.size(); ++i)
+      EXPECT_LT(net::seconds(training.commits[i] - training.commits[i - 1]), 3.5) << "round " << i;
+  });
 }
 
 TEST(SimulatedTraining, ACoordinatorThatNeverReturnsIsANamedErrorOnEveryPeer) {

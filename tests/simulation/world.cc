@@ -65,7 +65,9 @@ void Host::run_ready() {
   while (!ready_.empty()) {
     const Task task = std::move(ready_.front());
     ready_.pop_front();
+    const auto start = std::chrono::steady_clock::now();
     task();
+    busy += std::chrono::steady_clock::now() - start;
   }
 }
 

@@ -144,6 +144,9 @@ class Host final : public net::Env, private net::Bell {
 
   void on_loop(Duration delay, Task task);
 
+  /// The real time that its loop has taken.
+  Duration busy{};
+
  private:
   friend class World;
   struct Port {
