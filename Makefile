@@ -10,7 +10,7 @@ SOURCES = $(shell find benchmarks examples include python src tests \
 
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: setup develop demo test lint format bench soak gpu-tree test-gpu bench-gpu clean
+.PHONY: setup develop demo test lint format bench soak chaos scale mutants gpu-tree test-gpu bench-gpu clean
 
 # The system's packages, and a virtual environment with Atoll and PyTorch.
 setup: $(VENV)/.requirements
@@ -57,8 +57,20 @@ bench: develop
 	scripts/install-packages bench
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
+SIMULATOR := $(BUILD)/tests/simulation/simulation_test
+
 soak: develop
-	ATOLL_SEEDS=$(or $(SEEDS),100000) $(BUILD)/tests/simulation/simulation_test
+	ATOLL_SEEDS=$(or $(SEEDS),1000000) $(SIMULATOR) $(ARGS)
+
+scale: develop
+	$(SIMULATOR) --gtest_also_run_disabled_tests '--gtest_filter=SimulatedScale.*'
+
+mutants: develop
+	$(BIN)/python scripts/mutants.py $(BUILD)
+
+chaos: develop
+	scripts/install-packages test
+	$(BIN)/python benchmarks/chaos.py $(ARGS)
 
 gpu-tree: develop
 	scripts/pack-gpu $(BUILD)

@@ -14,6 +14,7 @@ import tempfile
 from pathlib import Path
 
 import engines
+import recovery
 import results
 import slow_links
 from results import Figure, Row
@@ -149,6 +150,7 @@ BENCHMARKS = {
     "engines": engines.engines,
     "slow-links": slow_links.slow_links,
     "data-parallel": data_parallel,
+    "recovery": recovery.recovery,
 }
 
 

@@ -142,17 +142,20 @@ void StreamEngine::accept(std::unique_ptr<net::Stream> stream) {
   if (strangers_.size() >= kMostStrangers + by_fingerprint_.size())
     strangers_.erase(strangers_.begin());
   const std::uint64_t call = calls_++;
-  const auto greeted = [this, call](const net::Frame& frame) {
-    if (frame.header().kind == net::Kind::tunnel) {
-      return relay_.serve(strangers_.extract(call).mapped().channel, frame, context_.silence);
-    }
-    strangers_.at(call).greeting = frame.header();
-    strangers_.at(call).channel->pause();
-    identify_strangers();
-  };
   const auto forget = [this, call] {
     strangers_.at(call).channel->close();
     strangers_.erase(call);
+  };
+  const auto greeted = [this, call, forget](const net::Frame& frame) {
+    if (frame.header().kind == net::Kind::tunnel) {
+      return relay_.serve(strangers_.extract(call).mapped().channel, frame, context_.silence);
+    }
+    Stranger& stranger = strangers_.at(call);
+    stranger.greeting = frame.header();
+    stranger.channel->pause();
+    // The coordinator may have died after it sent the view to the caller, and before it did to us.
+    stranger.deadline = env_.after(kLongestOutage, forget);
+    identify_strangers();
   };
   strangers_[call] = {
       net::Channel::open(env_, std::move(stream), {net::kMaxTunnelRequest, context_.silence},
