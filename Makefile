@@ -59,8 +59,10 @@ bench: develop
 
 SIMULATOR := $(BUILD)/tests/simulation/simulation_test
 
+# A batch is what `make test` runs, with other seeds: 2,000 of training, and fewer of the rest.
 soak: develop
-	ATOLL_SEEDS=$(or $(SEEDS),1000000) $(SIMULATOR) $(ARGS)
+	seq $(or $(BATCHES),500) | xargs -P $(JOBS) -I{} \
+	  env ATOLL_BATCH={} $(SIMULATOR) --gtest_brief=1 $(ARGS)
 
 scale: develop
 	$(SIMULATOR) --gtest_also_run_disabled_tests '--gtest_filter=SimulatedScale.*'

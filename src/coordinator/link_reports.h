@@ -9,7 +9,8 @@ namespace libatoll::coordinator {
 
 /// Decides what a broken data link means. Most often one end has died, and its own connection is
 /// about to say so. Only if both ends answer a probe is the link itself at fault, and then the peer
-/// with the most broken links is removed; but a newcomer always goes before one that has trained.
+/// with the most broken links is removed. A link between a newcomer and one that has trained costs
+/// the newcomer, unless the other must go anyway.
 class LinkReports {
  public:
   explicit LinkReports(Roster& roster) : roster_(roster) {}
@@ -25,8 +26,7 @@ class LinkReports {
  private:
   struct Link {
     std::uint64_t probe;
-    PeerId accused;  // By the end that reported first.
-    std::string reason;
+    Broken first;  // The report of the end that noticed first.
   };
 
   Roster& roster_;

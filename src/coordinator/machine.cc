@@ -61,12 +61,6 @@ void Machine::recover() {
     if (!recaps.contains(id)) roster_.remove(id, "it did not come back to the coordinator");
   }
   for (Run& run : runs_) run.recover(recaps);
-  // Of a link's two ends, the one that heard nothing noticed first: the other only found it closed.
-  for (const auto& [id, recap] : recaps) {
-    for (const Broken& broken : recap.broken) {
-      if (broken.reason.find("silent") != std::string::npos) handle(id, broken);
-    }
-  }
   for (auto& [id, recap] : recaps) {
     handle(id, recap.follow);
     for (const Broken& broken : recap.broken) handle(id, broken);

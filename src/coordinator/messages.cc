@@ -21,7 +21,7 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Vote, epoch, outcome, reason, at)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Withdraw, ticket, run, at)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Abandon, at)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Follow, peers)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Broken, peer, reason)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Broken, peer, reason, had_worked)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Probe, number)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Bye, at)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Recap, view, follow, abandon, broken, withdraw, request, attempt,

@@ -213,6 +213,7 @@ struct Follow {
 struct Broken {
   PeerId peer = 0;
   std::string reason;
+  bool had_worked = false;
 };
 
 /// The coordinator asks whether a peer is alive, and the peer sends the same back.

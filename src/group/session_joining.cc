@@ -18,7 +18,10 @@ void Session::connect(std::optional<int> former_slot) {
   engine_ = engines::open_engine(
       options_.engine,
       {*env_, identity, options_.listen, options_.local_port ? options_.local_port() : nullptr,
-       [this](const Broken& broken) { line_->send(broken); }});
+       [this](const Broken& broken) {
+         log::debug("{} lost its link to peer {}: {}", options_.name, broken.peer, broken.reason);
+         line_->send(broken);
+       }});
   engine_name_ = engine_->name();
   Hello hello{.name = options_.name,
               .contact = engine_->contact(options_.advertise),

@@ -309,12 +309,15 @@ class DataParallel::Stepper final : public training::Member {
     if (begin.donor != 0) {
       replaced_ |= std::ranges::count(begin.fetchers, session_.self().id) > 0;
       if (state_ != State::joining) tensors_.locate();
-      std::vector<std::uint32_t> order = buckets_->order();
-      if (training::hand_over(wire, begin, tensors_, options_, order)) {
-        if (order != buckets_->order()) buckets_->arrange(order);
+      if (training::hand_over(wire, begin, tensors_, options_)) {
         tensors_.locate();
         capture_buffers();
       }
+      std::vector<std::uint32_t> order = buckets_->order();
+      training::hand_over(wire, begin, std::as_writable_bytes(std::span{order}));
+      if (order != buckets_->order()) buckets_->arrange(order);
+      // The donor's buffers are those of its open step, and a step with no result goes back.
+      training::hand_over(wire, begin, buffers_.state());
       return {};
     }
     peak_ = 0;

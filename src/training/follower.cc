@@ -10,8 +10,9 @@
 namespace libatoll::training {
 namespace {
 
-// In pieces. A window grows with each answer, so a slow donor never holds many.
+constexpr std::size_t kNarrowestWindow = 2;  // In pieces.
 constexpr std::size_t kWidestWindow = 128;
+constexpr net::Duration kHarmlessQueue = std::chrono::milliseconds(50);
 constexpr int kMostSetbacks = 3;
 constexpr auto kRefuses = [](const auto& source) { return source.second.refuses; };
 
@@ -29,6 +30,17 @@ bool Follower::Parts::arrive(std::size_t index) {
   here[index] = true;
   --missing;
   return true;
+}
+
+// The window is to fill the link and no queue: news of a round must not wait behind old answers.
+void Follower::Source::note_answer(net::Duration now) {
+  heard = now;
+  if (unanswered.empty()) return;
+  const net::Duration wait = now - unanswered.front();
+  unanswered.pop_front();
+  quickest = std::min(quickest, wait);
+  window = std::clamp(wait <= 2 * quickest + kHarmlessQueue ? window + 1 : window - 1,
+                      kNarrowestWindow, kWidestWindow);
 }
 
 Follower::Follower(Session& session, SharedModel& model, kernels::OuterStep step, std::int64_t held)
@@ -88,7 +100,7 @@ Session::Progress Follower::step() {
   for (auto one = sources_.begin(); one != sources_.end();) {
     auto& [id, source] = *one;
     Port* const port = session_.port(id);
-    if (port != nullptr && source.unanswered == 0) source.heard = now;
+    if (port != nullptr && source.unanswered.empty()) source.heard = now;
     if ((port != nullptr && port->link().closed()) ||
         net::seconds(now - source.heard) > session_.self().silence) {
       take_back(source);
@@ -164,7 +176,7 @@ void Follower::take_back(Source& source) {
 bool Follower::ask(engines::Link& link, Source& source) {
   Parts& parts = wants_result_ ? result_ : pieces_;
   bool any = false;
-  while (!parts.unasked.empty() && source.unanswered < source.window && !source.refuses) {
+  while (!parts.unasked.empty() && source.unanswered.size() < source.window && !source.refuses) {
     const std::size_t index = parts.unasked.front();
     if (!parts.here[index]) {
       std::byte* const room = link.reserve(0);
@@ -172,7 +184,7 @@ bool Follower::ask(engines::Link& link, Source& source) {
       link.send(state_header(wants_result_ ? Says::wants_result : Says::wants_piece, round_, index),
                 room);
       source.asked.insert(index);
-      ++source.unanswered;
+      source.unanswered.push_back(session_.env().now());
       any = true;
     }
     parts.unasked.pop_front();
@@ -186,8 +198,7 @@ void Follower::take(coordinator::PeerId from, const net::Header& header,
   const auto what = static_cast<Says>(header.sequence);
   if (found == sources_.end() || what < Says::piece) return;
   Source& source = found->second;
-  source.heard = session_.env().now();
-  source.unanswered -= std::min<std::size_t>(source.unanswered, 1);
+  source.note_answer(session_.env().now());
   bytes_ += static_cast<double>(payload.size());
   const bool current = static_cast<std::int64_t>(header.epoch) == round_;
 
@@ -199,7 +210,6 @@ void Follower::take(coordinator::PeerId from, const net::Header& header,
     return;
   }
   if (!current) return;
-  source.window = std::min(source.window + 1, kWidestWindow);
   if ((what != Says::piece) == wants_result_) source.asked.erase(header.part);
   if (what != Says::piece) return take_result(header, payload);
 

@@ -39,8 +39,11 @@ class Follower final : private Errand {
     std::size_t missing = 0;
   };
   struct Source {
-    std::set<std::size_t> asked;  // In this phase.
-    std::size_t unanswered = 0;   // In any.
+    void note_answer(net::Duration now);
+
+    std::set<std::size_t> asked;           // In this phase.
+    std::deque<net::Duration> unanswered;  // When each was asked, in any phase.
+    net::Duration quickest = net::Duration::max();
     std::size_t window = 2;
     bool refuses = false;  // It has not got what this phase needs.
     net::Duration heard{};

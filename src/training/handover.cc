@@ -57,6 +57,12 @@ void fetch(Wire& wire, std::size_t donor, const DataParallelOptions& options) {
   if (options.load) options.load();
 }
 
+std::vector<std::size_t> fetchers_of(const Wire& wire, const coordinator::Begin& begin) {
+  std::vector<std::size_t> ranks(begin.fetchers.size());
+  std::ranges::transform(begin.fetchers, ranks.begin(), [&](auto id) { return wire.rank_of(id); });
+  return ranks;
+}
+
 }  // namespace
 
 std::uint64_t fingerprint_of(std::vector<TensorView> tensors) {
@@ -64,23 +70,24 @@ std::uint64_t fingerprint_of(std::vector<TensorView> tensors) {
 }
 
 bool hand_over(Wire& wire, const coordinator::Begin& begin, const Tensors& tensors,
-               const DataParallelOptions& options, std::span<std::uint32_t> order) {
+               const DataParallelOptions& options) {
   if (begin.fetchers.empty()) return false;
   const std::size_t donor = wire.rank_of(begin.donor);
   if (wire.rank() != donor) {
     snapshot(tensors.all()).fetch(wire, donor);
     tensors.written();
     fetch(wire, donor, options);
-    hand_out(wire, donor, std::array{wire.rank()}, std::as_writable_bytes(order));
     return true;
   }
-  std::vector<std::size_t> fetchers(begin.fetchers.size());
-  std::ranges::transform(begin.fetchers, fetchers.begin(),
-                         [&](auto id) { return wire.rank_of(id); });
+  const std::vector<std::size_t> fetchers = fetchers_of(wire, begin);
   snapshot(tensors.all()).donate(wire, fetchers);
   donate(wire, fetchers, options);
-  hand_out(wire, donor, fetchers, std::as_writable_bytes(order));
   return false;
+}
+
+void hand_over(Wire& wire, const coordinator::Begin& begin, std::span<std::byte> bytes) {
+  if (!begin.fetchers.empty())
+    hand_out(wire, wire.rank_of(begin.donor), fetchers_of(wire, begin), bytes);
 }
 
 }  // namespace libatoll::training

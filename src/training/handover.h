@@ -10,8 +10,10 @@ namespace libatoll::training {
 std::uint64_t fingerprint_of(std::vector<TensorView> tensors);
 
 /// Makes the fetchers of a data-parallel attempt replicas of its donor. Only tensors that differ
-/// travel. `order` is that of the buckets. Says whether this peer fetched.
+/// travel. Says whether this peer fetched.
 bool hand_over(Wire& wire, const coordinator::Begin& begin, const Tensors& tensors,
-               const DataParallelOptions& options, std::span<std::uint32_t> order);
+               const DataParallelOptions& options);
+/// The same for bytes of which all have as many.
+void hand_over(Wire& wire, const coordinator::Begin& begin, std::span<std::byte> bytes);
 
 }  // namespace libatoll::training

@@ -182,9 +182,10 @@ void Cluster::run(Duration limit) {
 
 void for_each_seed(int usual, const std::function<void(std::uint64_t)>& test) {
   const char* one = std::getenv("ATOLL_SEED");
-  const char* many = std::getenv("ATOLL_SEEDS");
-  const std::uint64_t first = one != nullptr ? std::stoull(one) : 0;
-  const std::uint64_t count = one != nullptr ? 1 : many != nullptr ? std::stoull(many) : usual;
+  const char* batch = std::getenv("ATOLL_BATCH");
+  const std::uint64_t count = one != nullptr ? 1 : usual;
+  const std::uint64_t first =
+      one != nullptr ? std::stoull(one) : count * (batch != nullptr ? std::stoull(batch) : 0);
   for (std::uint64_t seed = first; seed < first + count && !testing::Test::HasFailure(); ++seed) {
     SCOPED_TRACE("replay with ATOLL_SEED=" + std::to_string(seed));
     test(seed);

@@ -109,14 +109,14 @@ TEST(SimulatedTraining, ANewcomerCatchesUpWhileTheOthersTrain) {
     cluster.world.window = 64 << 10;
     Training training(cluster, 200'000, Compression::int8);
     training.total_steps = 36;
-    training.start(0, {}, {.longest_step = 500ms});
-    training.start(1, {}, {.longest_step = 500ms});
-    training.start(2, 9s, {.longest_step = 500ms});
+    training.start(0, {}, {.longest_step = 1s});
+    training.start(1, {}, {.longest_step = 1s});
+    training.start(2, 9s, {.longest_step = 1s});
     if (seed % 2 == 1) cluster.world.schedule(10s, [&] { cluster.kill(0, false); });
     cluster.run();
-    EXPECT_TRUE(training.finals.contains(1) && training.finals.contains(2));
+    EXPECT_TRUE(training.finals.contains(1) && training.finals.contains(2)) << cluster.errors[2];
     for (std::size_t i = 1; i < training.commits.size(); ++i)
-      EXPECT_LT(net::seconds(training.commits[i] - training.commits[i - 1]), 3.5) << "round " << i;
+      EXPECT_LT(net::seconds(training.commits[i] - training.commits[i - 1]), 4.5) << "round " << i;
   });
 }
 

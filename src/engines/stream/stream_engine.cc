@@ -220,7 +220,7 @@ void StreamEngine::on_closed(PeerId peer, const std::string& reason) {
   neighbors_[peer] = {};
   review_carriers();
   if (draining_) return check_drained();
-  report_({peer, reason});
+  report_({peer, reason, link(peer) != nullptr});
 }
 
 Pathfinder::Carriers StreamEngine::carriers() const {
