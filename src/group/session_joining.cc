@@ -78,7 +78,8 @@ void Session::rejoin() {
       throw Timeout(log::printable(fmt::format("{}, and has not got back in for {:.0f} s",
                                                removal_->reason, net::seconds(outside))));
     }
-    const net::Duration pause = std::min(outside / 2, net::from_seconds(welcome_.silence));
+    const net::Duration pause =
+        std::min(outside / 2, net::from_seconds(std::max(welcome_.silence, 1.0)));
     for (const net::Duration end = env_->now() + pause; env_->now() < end;) {
       env_->bell().wait(env_->bell().count(), std::min(end - env_->now(), kInterruptPeriod));
       dispatcher_.check_interrupt();

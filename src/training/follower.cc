@@ -13,7 +13,10 @@ namespace {
 constexpr std::size_t kNarrowestWindow = 2;  // In pieces.
 constexpr std::size_t kWidestWindow = 128;
 constexpr net::Duration kHarmlessQueue = std::chrono::milliseconds(50);
-constexpr int kMostSetbacks = 3;
+// Before it has a round wait instead; before it fails; and the same if its link seems fast enough.
+constexpr int kSetbacksToGiveUp = 3;
+constexpr int kSetbacksToFail = 8;
+constexpr int kSetbacksOfBadLuck = 64;
 constexpr auto kRefuses = [](const auto& source) { return source.second.refuses; };
 
 }  // namespace
@@ -148,7 +151,7 @@ void Follower::note_setback() {
     fewest_missing_ = pieces_.missing;
     setbacks_ = 0;
   }
-  if (++setbacks_ <= kMostSetbacks) return;
+  if (++setbacks_ <= kSetbacksToGiveUp) return;
 
   const double rate = bytes_ / std::max(net::seconds(busy_), 1e-9);
   gave_up_ =
@@ -160,12 +163,13 @@ void Follower::note_setback() {
   const double round_seconds =
       net::seconds(session_.env().now() - start_) /
       static_cast<double>(std::max<std::int64_t>(newest_ - first_round_, 1));
+  const double needed = 2 * result_bytes / round_seconds;
+  if (setbacks_ < (rate < needed ? kSetbacksToFail : kSetbacksOfBadLuck)) return;
   throw Error(fmt::format(
       "this peer cannot catch up with the run: it gets {:.3g} Mbit/s, and a round of {:.3g} MB "
       "comes every {:.3g} s. It needs a link of about {:.3g} Mbit/s, or the run a larger "
       "sync_every",
-      rate * 8e-6, result_bytes * 1e-6, round_seconds,
-      std::max(2 * result_bytes / round_seconds, 2 * rate) * 8e-6));
+      rate * 8e-6, result_bytes * 1e-6, round_seconds, std::max(needed, 2 * rate) * 8e-6));
 }
 
 void Follower::take_back(Source& source) {

@@ -187,8 +187,9 @@ void for_each_seed(int usual, const std::function<void(std::uint64_t)>& test) {
   const std::uint64_t first =
       one != nullptr ? std::stoull(one) : count * (batch != nullptr ? std::stoull(batch) : 0);
   for (std::uint64_t seed = first; seed < first + count && !testing::Test::HasFailure(); ++seed) {
-    SCOPED_TRACE("replay with ATOLL_SEED=" + std::to_string(seed));
     test(seed);
+    // A trace would not show in the failures of the peers' own threads.
+    if (testing::Test::HasFailure()) ADD_FAILURE() << "replay with ATOLL_SEED=" << seed;
   }
 }
 

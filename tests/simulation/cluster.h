@@ -68,7 +68,7 @@ class Cluster {
 };
 
 /// Calls `test` with each seed until one fails, and names that one. ATOLL_SEED picks one seed, and
-/// ATOLL_SEEDS sets how many are run.
+/// ATOLL_BATCH=k the k-th run of `usual` seeds.
 void for_each_seed(int usual, const std::function<void(std::uint64_t)>& test);
 
 }  // namespace libatoll::sim

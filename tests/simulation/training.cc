@@ -130,7 +130,8 @@ void Training::train(Group& group, Host& host, const Plan& plan) {
     if (!host.crashed()) work_[group.name()] = work;
     const std::uint64_t before = run.fingerprint();
     run.step();
-    if (run.fingerprint() != before) start_afresh();
+    // After a round that it missed, which may have left the model as it was.
+    if (run.fingerprint() != before || parameters.back() == work.from) start_afresh();
   }
   run.finish();
   if (!run.finished()) return;
