@@ -107,9 +107,7 @@ void Client::on_dialed(net::Dialed dialed) {
 
 void Client::on_closed(const std::string& reason) {
   if (leaving_) return fail(Failure::timeout, "lost the coordinator: " + reason);
-  // The others may have been told of this key under an id that it will never hear.
-  if (hello_.resumes == 0)
-    return fail(Failure::removed, "lost the coordinator before its welcome: " + reason);
+  hello_.repeated = true;
   if (welcomed_.exchange(false)) {
     start_ = env_.now();
     pause_ = kFirstPause;

@@ -15,7 +15,8 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Report, run, passed, spec, holds, fingerprint
                                    follows, caught_up, patience, usable, on_device, has_work, full,
                                    steps, cursor, weight, leaving, unsure, patient, stopped, urgent,
                                    pace, metrics, changed_buffers, lockstep)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Hello, version, secret, name, contact, resumes, former_slot)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Hello, version, secret, name, contact, resumes, former_slot,
+                                   repeated)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Enter, ticket, purpose, at, report)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Vote, epoch, outcome, reason, at)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Withdraw, ticket, run, at)

@@ -165,6 +165,7 @@ struct Hello {
   Contact contact;
   PeerId resumes = 0;              ///< Its id, if only its connection is new.
   std::optional<int> former_slot;  ///< It was removed from the run, and comes back.
+  bool repeated = false;           ///< It has said this before, with the same key.
 };
 
 enum class Purpose : std::uint8_t { heal, atomic, train };

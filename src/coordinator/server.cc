@@ -175,7 +175,9 @@ void Server::greet(Call call, Hello hello) {
     drop(old->second, "it lost its connection");
     if (!connections_.contains(call)) return;
   }
-  if (id == 0 && hello.resumes != 0)
+  // A key never gets a second id: the others may know it by the first, though it has not heard
+  // that.
+  if (id == 0 && hello.repeated)
     return send_last(call, removal("it lost its connection to the coordinator"));
   if (id == 0) id = ((ledger().starts - 1) << 32) + call;
 
