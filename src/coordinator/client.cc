@@ -108,6 +108,7 @@ void Client::on_dialed(net::Dialed dialed) {
 void Client::on_closed(const std::string& reason) {
   if (leaving_) return fail(Failure::timeout, "lost the coordinator: " + reason);
   hello_.repeated = true;
+  observe_(Outage{reason});
   if (welcomed_.exchange(false)) {
     start_ = env_.now();
     pause_ = kFirstPause;
@@ -160,7 +161,7 @@ void Client::on_welcome(const Welcome& welcome) {
   welcomed_ = true;
   silence_ = net::from_seconds(welcome.silence);
   channel_->set_limits({kMaxMessageBytes, silence_});
-  if (std::exchange(hello_.resumes, welcome.id) == 0) deliver(welcome);
+  std::exchange(hello_.resumes, welcome.id) == 0 ? deliver(welcome) : observe_(welcome);
   if (!welcome.resumed) return;
   log::info("{} has its coordinator back", welcome.name);
   channel_->send(net::Frame::of_text(encode(FromPeer{recap_})));

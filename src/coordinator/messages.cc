@@ -30,6 +30,7 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Recap, view, follow, abandon, broken, withdra
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Welcome, id, name, slot, run_id, silence, resumed)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Introduction, member)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Addresses, addresses)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Outage, reason)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Notice, text)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Begin, ticket, epoch, participants, weights, donor, fetchers,
                                    founding, number, full, changed_buffers, on_device, furthest)
@@ -48,9 +49,9 @@ template <class Message>
 using Names = std::array<std::string_view, std::variant_size_v<Message>>;
 constexpr Names<FromPeer> kFromPeer{"hello",  "enter",  "vote",  "withdraw", "abandon",
                                     "follow", "broken", "probe", "bye",      "recap"};
-constexpr Names<ToPeer> kToPeer{"welcome",   "view",   "halt",         "begin",     "commit",
-                                "dismissal", "probe",  "introduction", "addresses", "notice",
-                                "call_in",   "behind", "followers"};
+constexpr Names<ToPeer> kToPeer{"welcome",   "view",    "halt",         "begin",     "commit",
+                                "dismissal", "probe",   "introduction", "addresses", "outage",
+                                "notice",    "call_in", "behind",       "followers"};
 
 template <class Message>
 std::string write(const Message& message, const Names<Message>& names) {

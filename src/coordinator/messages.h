@@ -274,6 +274,12 @@ struct Addresses {
   std::vector<std::string> addresses;
 };
 
+/// Never sent: a peer's own word to its engine that the coordinator is gone, until the next
+/// Welcome.
+struct Outage {
+  std::string reason;
+};
+
 /// Says why a request waits.
 struct Notice {
   std::string text;
@@ -347,7 +353,7 @@ inline Dismissal removal(const std::string& reason, Failure failure = Failure::r
 }
 
 using ToPeer = std::variant<Welcome, View, Halt, Begin, Commit, Dismissal, Probe, Introduction,
-                            Addresses, Notice, CallIn, Behind, Followers>;
+                            Addresses, Outage, Notice, CallIn, Behind, Followers>;
 
 /// An answer that goes to many is encoded once, and each one's ticket travels beside it.
 void stamp(ToPeer& message, Ticket ticket);

@@ -190,21 +190,25 @@ def test_on_round_may_call_collectives(peers):
     assert peers(3, peer) == [[3, 6]] * 3
 
 
-def test_a_peer_that_cannot_be_reached_is_removed_and_told_why(serve):
+def test_a_peer_that_advertises_a_wrong_port_calls_the_others_instead(serve):
     def peer(group):
         return count_up(4)[1][-1].contributors
 
     coordinator = serve("--peers", 3)
-    options = {"shared_memory": False, "may_raise": atoll.Error}
+    options = {"shared_memory": False}
     # Nothing listens on port 1, so the two that come later cannot call the first.
     (hidden,) = coordinator.start_in_order([peer], advertise="127.0.0.1:1", **options)
     others = coordinator.start_in_order([peer, peer], **options)
     results = [one.result() for one in (hidden, *others)]
-    removed = [result for result in results if isinstance(result, str)]
-    assert 1 <= len(removed) < 3
-    assert all(
-        "the link between peer-0 and" in text and "ATOLL_ADVERTISE" in text for text in removed
-    )
+    assert results == [["peer-0", "peer-1", "peer-2"]] * 3
+
+
+def test_with_no_way_and_no_relay_a_peer_is_removed_and_told_why(serve):
+    coordinator = serve("--peers", 2, "--silence", 1)
+    options = {"engine": "gloo", "advertise": "127.0.0.1:1", "may_raise": atoll.Error}
+    started = coordinator.start_in_order([lambda group: group.allreduce(1)] * 2, **options)
+    for text in (one.result() for one in started):
+        assert "the link between peer-0 and peer-1" in text and "ATOLL_ADVERTISE" in text
 
 
 @pytest.mark.parametrize("loop", ["plain", "steps", "stop", "break"])

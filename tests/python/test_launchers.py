@@ -74,6 +74,8 @@ class Jobs:
             "OMPI_ALLOW_RUN_AS_ROOT": "1",
             "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
             "OMPI_MCA_rmaps_base_oversubscribe": "1",
+            # Daemons of two test hosts would write one file of shared topology, and crash.
+            "OMPI_MCA_rtc_hwloc_vmhole": "none",
             "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
         }
 

@@ -75,7 +75,9 @@ def test_sums_are_right_on_a_lossy_link_with_bbr_where_it_is_allowed(serve, defa
     link = {"bits_per_second": 100e6, "round_trip": 0.01, "loss": 0.01}
     with network_or_skip(3, congestion=default, **link) as network:
         for streams in run_on(network, serve, lambda group: sum_and_look(group, 1 << 19)):
-            assert all(f" {used} " in stream for stream in streams)
+            # One that lost a packet of its handshake may not be open yet.
+            busy = [one for one in streams if "bytes_sent" in one and bytes_sent(one) > 16_000]
+            assert len(busy) >= 2 and all(f" {used} " in stream for stream in busy), streams
             assert any("bytes_retrans" in stream for stream in streams)
 
 

@@ -45,7 +45,8 @@ class GlooEngine final : public Engine {
 
   void observe(const coordinator::ToPeer& message) override {
     side_->observe(message);
-    if (const auto* welcome = std::get_if<coordinator::Welcome>(&message)) {
+    if (const auto* welcome = std::get_if<coordinator::Welcome>(&message);
+        welcome && !welcome->resumed) {
       self_ = welcome->id;
       silence_ = net::from_seconds(welcome->silence);
       rendezvous_.set_patience(silence_);

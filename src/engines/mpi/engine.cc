@@ -54,7 +54,8 @@ class MpiEngine final : public Engine {
   void observe(const coordinator::ToPeer& message) override {
     if (const auto* view = std::get_if<coordinator::View>(&message)) return on_view(*view);
     if (nearby_) nearby_->observe(message);
-    if (const auto* welcome = std::get_if<coordinator::Welcome>(&message)) {
+    if (const auto* welcome = std::get_if<coordinator::Welcome>(&message);
+        welcome && !welcome->resumed) {
       self_ = welcome->id;
 
       module_.set_silence(net::from_seconds(welcome->silence));

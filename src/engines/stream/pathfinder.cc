@@ -16,6 +16,8 @@ using namespace std::chrono_literals;
 constexpr net::Duration kLongestHeadStart = 1500ms;
 constexpr net::Duration kShortestRelayPause = 50ms;
 constexpr net::Duration kLongestRelayPause = 1s;
+// As long as a peer waits for its coordinator, without which it could not report a link anyway.
+constexpr net::Duration kLongestAdrift = 10min;
 constexpr net::Duration kLongestDialPause = 1h;
 // One failure may be only that the two ends changed their minds at different times.
 constexpr int kChancesOfAnOwner = 2;
@@ -118,7 +120,7 @@ void Pathfinder::on_failed(Route route, net::Verdict verdict, const std::string&
     on_carriers_changed();
   } else if (verdict == net::Verdict::absent || verdict == net::Verdict::full ||
              (tether_ && tether_->finishing()) ||
-             context_.env.now() - adrift_since_ > kLongestOutage) {
+             context_.env.now() - adrift_since_ > kLongestAdrift) {
     fail(fmt::format("{}; the coordinator's relay: {}", dial_error_, error));
   } else {
     // A coordinator that restarts is away at first, and then does not know this peer yet.

@@ -12,9 +12,6 @@
 
 namespace libatoll::engines {
 
-/// How long a link may be held up by the coordinator's absence: as long as a peer waits for it.
-constexpr net::Duration kLongestOutage = std::chrono::minutes(10);
-
 /// The first frame on a data stream, as the part of an empty text. Several streams between two
 /// peers may come about at once, and the newer peer says which of them counts.
 enum class Greeting : std::uint8_t {

@@ -51,6 +51,10 @@ void StreamEngine::observe(const coordinator::ToPeer& message) {
   if (const auto* welcome = std::get_if<coordinator::Welcome>(&message)) {
     context_.self = welcome->id;
     context_.silence = net::from_seconds(welcome->silence);
+    outage_ = false;
+    for (const auto& [call, stranger] : strangers_) expect_name(call);
+  } else if (std::holds_alternative<coordinator::Outage>(message)) {
+    outage_ = true;
   } else if (const auto* view = std::get_if<coordinator::View>(&message)) {
     if (!draining_) on_view(*view);
   } else if (const auto* news = std::get_if<coordinator::Introduction>(&message)) {
@@ -142,25 +146,31 @@ void StreamEngine::accept(std::unique_ptr<net::Stream> stream) {
   if (strangers_.size() >= kMostStrangers + by_fingerprint_.size())
     strangers_.erase(strangers_.begin());
   const std::uint64_t call = calls_++;
-  const auto forget = [this, call] {
-    strangers_.at(call).channel->close();
-    strangers_.erase(call);
-  };
-  const auto greeted = [this, call, forget](const net::Frame& frame) {
+  const auto greeted = [this, call](const net::Frame& frame) {
     if (frame.header().kind == net::Kind::tunnel) {
       return relay_.serve(strangers_.extract(call).mapped().channel, frame, context_.silence);
     }
-    Stranger& stranger = strangers_.at(call);
-    stranger.greeting = frame.header();
-    stranger.channel->pause();
-    // The coordinator may have died after it sent the view to the caller, and before it did to us.
-    stranger.deadline = env_.after(kLongestOutage, forget);
+    strangers_.at(call).greeting = frame.header();
+    strangers_.at(call).channel->pause();
     identify_strangers();
   };
-  strangers_[call] = {
-      net::Channel::open(env_, std::move(stream), {net::kMaxTunnelRequest, context_.silence},
-                         {greeted, [forget](const std::string&) { forget(); }}, context_.pool),
-      env_.after(context_.silence, forget)};
+  strangers_[call].channel = net::Channel::open(
+      env_, std::move(stream), {net::kMaxTunnelRequest, context_.silence},
+      {greeted, [this, call](const std::string&) { forget(call); }}, context_.pool);
+  expect_name(call);
+}
+
+// The coordinator may have died after it sent a view to the caller, and before it did to this peer.
+// The time is enough to notice that, and for one that is back to send the view again.
+void StreamEngine::expect_name(std::uint64_t call) {
+  strangers_.at(call).deadline = env_.after(3 * context_.silence / 2, [this, call] {
+    if (!outage_ || !strangers_.at(call).greeting) forget(call);
+  });
+}
+
+void StreamEngine::forget(std::uint64_t call) {
+  strangers_.at(call).channel->close();
+  strangers_.erase(call);
 }
 
 // A further stream may have overtaken the first, so it gets a second look.

@@ -52,6 +52,8 @@ class StreamEngine final : public Engine {
   void meet(const coordinator::Member& peer, std::size_t neighbors);
   void dial_further(coordinator::PeerId peer);
   void accept(std::unique_ptr<net::Stream> stream);
+  void expect_name(std::uint64_t call);
+  void forget(std::uint64_t call);
   void identify_strangers();
   bool identify(const Stranger& stranger);
 
@@ -75,6 +77,7 @@ class StreamEngine final : public Engine {
   std::uint64_t calls_ = 0;
   net::Relay relay_;
   std::unique_ptr<net::Pending> reviewing_;
+  bool outage_ = false;
   bool draining_ = false;
   std::atomic<bool> drained_ = false;
   std::unique_ptr<net::Listener> listener_;
