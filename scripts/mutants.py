@@ -30,8 +30,8 @@ MUTANTS = [
     Mutant(
         "A commit is announced before it is stored",
         "src/coordinator/server.cc",
-        "  unstored_.push_back(std::move(output));",
-        "  announce(output);",
+        "env_.after({}, [this] { flush(); });\n  unstored_.push_back(std::move(output));",
+        "env_.after(net::from_seconds(0.02), [this] { flush(); });\n  announce(output);",
     ),
     Mutant(
         "A round commits on its first vote",
