@@ -16,6 +16,7 @@ from pathlib import Path
 import engines
 import recovery
 import results
+import robust
 import slow_links
 from results import Figure, Row
 
@@ -151,6 +152,7 @@ BENCHMARKS = {
     "slow-links": slow_links.slow_links,
     "data-parallel": data_parallel,
     "recovery": recovery.recovery,
+    "robust": robust.robust,
 }
 
 

@@ -3,9 +3,11 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
                 OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
-set(sources bindings/array.cc bindings/group.cc bindings/module.cc bindings/runs.cc)
+set(sources bindings/array.cc bindings/group.cc bindings/module.cc bindings/robust.cc
+            bindings/runs.cc)
 nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
 target_link_libraries(_core PRIVATE atoll)
+target_include_directories(_core PRIVATE ${PROJECT_SOURCE_DIR}/src)
 install(TARGETS _core DESTINATION atoll)
 
 if(ATOLL_DEVELOP)
@@ -13,6 +15,7 @@ if(ATOLL_DEVELOP)
   nanobind_add_module(_core_abi3 NOMINSIZE NB_SUPPRESS_WARNINGS BACKEND_MODULE nanobind_backend
                       ${sources})
   target_link_libraries(_core_abi3 PRIVATE atoll)
+  target_include_directories(_core_abi3 PRIVATE ${PROJECT_SOURCE_DIR}/src)
   set_target_properties(_core_abi3 PROPERTIES
     OUTPUT_NAME _core LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/abi3
     EXCLUDE_FROM_ALL ON EXPORT_COMPILE_COMMANDS OFF)

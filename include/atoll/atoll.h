@@ -4,4 +4,5 @@
 #include "atoll/diloco.h"
 #include "atoll/error.h"
 #include "atoll/group.h"
+#include "atoll/robust.h"
 #include "atoll/tensor.h"

@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from atoll import faults, robust
 from atoll._calls import Handle
 from atoll.diloco import DiLoCo
 from atoll.errors import Error, Mismatch, PeerLost, Refused, Timeout
@@ -23,6 +24,8 @@ __all__ = [
     "Round",
     "Timeout",
     "connect",
+    "faults",
+    "robust",
     "spawn",
 ]
 

@@ -39,5 +39,6 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   nanobind::set_leak_warnings(false);
   nanobind::register_exception_translator(libatoll::python::translate);
   libatoll::python::bind_group(module);
+  libatoll::python::bind_robust(module);
   libatoll::python::bind_runs(module);
 }

@@ -1,4 +1,4 @@
 target_sources(atoll PRIVATE
-  device.cc layout.cc replica.cc replica_base.cc
-  cpu/convert.cc cpu/pages.cc cpu/passes.cc cpu/reduce.cc cpu/replica.cc
+  columns.cc device.cc layout.cc replica.cc replica_base.cc
+  cpu/columns.cc cpu/convert.cc cpu/pages.cc cpu/passes.cc cpu/reduce.cc cpu/replica.cc
   gpu/module.cc gpu/replica.cc gpu/staging.cc)

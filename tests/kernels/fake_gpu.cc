@@ -82,6 +82,39 @@ class FakeModule final : public gpu::Module {
       kernels::reduce(dtype, op, arrays, out, count, pool);
     });
   }
+  void blend(const Place& place, const Recipe& recipe, std::byte* out,
+             std::uint32_t* flawed) const override {
+    queue(place, [=] {
+      with_float_type(recipe.dtype, [&]<class T>(T) {
+        std::vector<Accumulator<T>> values(recipe.values);
+        const auto work = [&](std::size_t k) -> auto& { return values[k]; };
+        bool finite = true;
+        for (std::size_t i = 0; i < recipe.count; ++i) {
+          const auto input = [&](std::size_t row) { return read<T>(recipe.rows[row], i); };
+          write(blend_column<T>(recipe, input, work, finite), out, i);
+        }
+        if (!finite) *flawed = 1;
+      });
+    });
+  }
+  void multiply(const Place& place, const gpu::Products& job) const override {
+    queue(place, [=] {
+      const auto value = [&](const std::byte* row, std::size_t column) {
+        return with_float_type(job.dtype, [&]<class T>(T) -> double {
+          return row == nullptr ? 0 : to_accumulator(read<T>(row, column));
+        });
+      };
+      std::vector<double> x(job.side);
+      for (std::size_t column = 0; column < job.count; ++column) {
+        for (std::size_t i = 0; i < job.side; ++i) {
+          x[i] = value(job.rows[i], column) - value(job.center, column);
+          for (std::size_t j = job.diagonal ? i : 0; j <= i; ++j) {
+            job.sum(column % job.slices, i, j) += x[i] * x[j];
+          }
+        }
+      }
+    });
+  }
 
   void capture(const Place& place, const Model& model) const override {
     queue_blocks(place, model, 0, chunks_of(model), [=](const Segment& block, auto, auto) {

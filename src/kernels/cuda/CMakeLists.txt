@@ -1,4 +1,4 @@
-add_library(atoll_cuda MODULE module.cc runtime.cc reduce.cu round.cu state.cu)
+add_library(atoll_cuda MODULE module.cc runtime.cc columns.cu reduce.cu round.cu state.cu)
 target_include_directories(atoll_cuda PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
 target_compile_definitions(atoll_cuda PRIVATE ATOLL_VERSION="${PROJECT_VERSION}")
 target_link_libraries(atoll_cuda PRIVATE CUDA::cudart_static)

@@ -22,5 +22,7 @@ void apply(cudaStream_t stream, const Model& model, const OuterStep& step, const
            Digests* digests);
 void reduce(cudaStream_t stream, DType dtype, Op op, std::span<const std::byte* const> inputs,
             std::byte* out, std::size_t count);
+void blend(cudaStream_t stream, const Recipe& recipe, std::byte* out, std::uint32_t* flawed);
+void multiply(cudaStream_t stream, const gpu::Products& job);
 
 }  // namespace libatoll::kernels::cuda

@@ -131,6 +131,13 @@ class CudaModule final : public gpu::Module {
               std::byte* out, std::size_t count) const override {
     if (count > 0) queue(place, cuda::reduce, dtype, op, inputs, out, count);
   }
+  void blend(const Place& place, const Recipe& recipe, std::byte* out,
+             std::uint32_t* flawed) const override {
+    queue(place, cuda::blend, recipe, out, flawed);
+  }
+  void multiply(const Place& place, const gpu::Products& products) const override {
+    queue(place, cuda::multiply, products);
+  }
 
   void capture(const Place& place, const Model& model) const override {
     queue(place, cuda::capture, model);

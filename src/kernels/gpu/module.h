@@ -6,6 +6,7 @@
 #include <memory>
 #include <span>
 
+#include "kernels/blend.h"
 #include "kernels/device.h"
 #include "kernels/fingerprint.h"
 #include "kernels/layout.h"
@@ -32,6 +33,23 @@ struct Terms {
   std::array<float, kMaxDeviceUpdates> weights;
 };
 
+/// The inner products of rows less a center, in float64. A null row or center stands for zeros.
+struct Products {
+  DType dtype;
+  std::size_t count;
+  const std::byte* const* rows;
+  std::size_t side;
+  const std::byte* center;
+  bool diagonal;  ///< Whether only each row's product with itself is wanted.
+  std::size_t slices;
+  double* sums;
+
+  /// The part of entry (i, j), where j <= i, that comes from one slice of the columns.
+  constexpr double& sum(std::size_t slice, std::size_t i, std::size_t j) const {
+    return diagonal ? sums[slice * side + i] : sums[(slice * side + i) * side + j];
+  }
+};
+
 /// Every call throws Error if the device fails. Those that take arrays only queue their work on the
 /// place's stream.
 class Module {
@@ -48,6 +66,10 @@ class Module {
   virtual void reduce(const Place& place, DType dtype, Op op,
                       std::span<const std::byte* const> inputs, std::byte* out,
                       std::size_t count) const = 0;
+  /// blend_column() for every column. Raises `flawed` to one if any is not finite.
+  virtual void blend(const Place& place, const Recipe& recipe, std::byte* out,
+                     std::uint32_t* flawed) const = 0;
+  virtual void multiply(const Place& place, const Products& products) const = 0;
 
   /// shared = parameters, momentum = 0.
   virtual void capture(const Place& place, const Model& model) const = 0;
