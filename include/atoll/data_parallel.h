@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "atoll/defense.h"
 #include "atoll/run.h"
 
 namespace libatoll {
@@ -36,6 +37,9 @@ struct DataParallelOptions {
   /// the same, so that every peer skips the step. Otherwise they are left out.
   std::function<bool()> loss_is_scaled;
   CheckpointOptions checkpoint;
+  /// With either, no gradient is sparse, and none goes out before average().
+  DefenseOptions defense;
+  Transform transform;
 };
 
 struct Gradient {

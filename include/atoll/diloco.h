@@ -5,6 +5,7 @@
 #include <functional>
 #include <optional>
 
+#include "atoll/defense.h"
 #include "atoll/run.h"
 
 namespace libatoll {
@@ -32,7 +33,8 @@ class Grace {
   std::optional<double> seconds_;
 };
 
-/// All peers must agree on the first five, on the quorum and on the grace.
+/// All owners must agree on the first five, the quorum, the grace and the defense. A guest takes
+/// those from the run.
 struct DiLoCoOptions {
   std::int64_t sync_every = 100;
   double outer_lr = 0.7;
@@ -49,6 +51,8 @@ struct DiLoCoOptions {
   std::optional<int> quorum;
   Grace grace = Grace::automatic();
   CheckpointOptions checkpoint;
+  DefenseOptions defense;
+  Transform transform;
 };
 
 /// DiLoCo (Douillard et al., arXiv 2311.08105): every peer takes `sync_every` steps of its own, and

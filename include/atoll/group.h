@@ -55,6 +55,8 @@ class Group {
   /// These do not.
   const std::string& name() const;
   int slot() const;
+  /// A guest can only train with DiLoCo. Its rank is -1 and its size 0.
+  bool is_guest() const;
   std::string_view engine() const;
 
   void call(const Call& call);

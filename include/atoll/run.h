@@ -55,6 +55,7 @@ struct Round {
   std::uint64_t bytes_sent = 0;                 ///< By this peer.
   /// Rises when the run resumes from a checkpoint that may not be of its last round.
   std::int64_t generation = 0;
+  std::map<std::string, double> scores;  ///< By name: the defense's, where they are finite.
 };
 
 /// What every strategy has. A round commits on all its survivors or on none, and a lost peer costs

@@ -57,7 +57,7 @@ class _Packer:
         if self._owner is None:
             return ["unpackable", type(value).__name__]
         raise TypeError(
-            f"{self._owner} holds a {type(value).__name__}, which a checkpoint cannot. It takes "
+            f"{self._owner} holds a {type(value).__name__}, which cannot be saved or sent. Atoll takes "
             "tensors, arrays, numbers, text, bytes and None, in dicts, lists, tuples and sets"
         )
 

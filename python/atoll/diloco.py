@@ -10,7 +10,9 @@ from typing import Any, Literal
 from atoll import _core, _tree
 from atoll._arrays import framework_of
 from atoll._checkpoints import Exported, Folder, Seconds
+from atoll._defense import Transform
 from atoll.group import Compression, Group
+from atoll.robust import Rule
 from atoll.run import DiLoCoRun
 
 
@@ -35,6 +37,8 @@ class DiLoCo(DiLoCoRun):
         outer_momentum: float = 0.9,
         outer_warmup: int | Literal["auto"] = "auto",
         compression: Compression = "int8",
+        defense: Rule | None = None,
+        transform: Transform | None = None,
         weight: float = 1.0,
         offload: bool | Literal["auto"] = "auto",
         quorum: int | None = None,
@@ -59,6 +63,8 @@ class DiLoCo(DiLoCoRun):
             outer_momentum=outer_momentum,
             outer_warmup=outer_warmup,
             compression=compression,
+            defense=defense,
+            transform=transform,
             weight=weight,
             offload=offload,
             quorum=quorum,
@@ -138,6 +144,9 @@ class DiLoCo(DiLoCoRun):
                 self._outdated = {}
         presented = (framework_of(leaf).present(own, leaf) for own, (_, leaf) in leaves)
         self.params = _tree.rebuild(self.params, presented)
+
+    def _evaluate(self, loss: Callable[[Any], Any]) -> Any:
+        return loss(self.params)
 
     def _repair(self) -> None:
         """The inner optimizer is the caller's, who finds the peer in `last_round.rejected`."""

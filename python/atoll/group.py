@@ -68,6 +68,11 @@ class Group:
         return self._core.name
 
     @property
+    def is_guest(self) -> bool:
+        """A guest can only train with DiLoCo. Its rank is -1 and its size 0."""
+        return self._core.is_guest
+
+    @property
     def slot(self) -> int:
         """A number that stays with this peer's name. For seeds and data shards."""
         return self._core.slot

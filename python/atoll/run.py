@@ -13,8 +13,10 @@ from atoll import _core
 from atoll._checkpoints import Exported, Folder, Seconds, Stateful, Tracked, seconds
 from atoll._core import Group as CoreGroup
 from atoll._core import Role
+from atoll._defense import Transform, Validation, transforming
 from atoll.errors import Error
 from atoll.group import Compression, Group, connect
+from atoll.robust import Rule, Zeno
 
 Core = _core.DiLoCo | _core.DataParallel
 Checkpoints = tuple[bytes, float | None, int | None]
@@ -40,6 +42,8 @@ class Round:
     """By this peer."""
     generation: int
     """Rises when the run resumes from a checkpoint that may not be of its last round."""
+    scores: dict[str, float]
+    """From name to the defense's score."""
 
 
 def whole_number(name: str, value: Any) -> int:
@@ -84,6 +88,7 @@ class Run(ABC):
     by an exception."""
 
     _core: Core
+    _has_tensors = False
 
     def __init__(
         self,
@@ -102,6 +107,26 @@ class Run(ABC):
         self._saves = checkpoints is not None
         if checkpoints is not None:
             self._core.save_to(*checkpoints)
+
+    def _defend(self, defense: Rule | None, transform: Transform | None) -> None:
+        if transform is not None:
+            self._core.set_transform(transforming(transform, self._has_tensors))
+        if defense is None:
+            return
+        if not isinstance(defense, Rule):
+            raise TypeError(
+                f"defense must be a rule, such as atoll.robust.Median(), not {defense!r}"
+            )
+        self._core.set_rule(defense._native(self._has_tensors))
+        if isinstance(defense, Zeno) and defense.loss is not None:
+            own = self._validation = Validation(defense, weakly(self._evaluate))
+            self._core.set_loss(weakly(own.loss))
+            if defense.data is not None:
+                self._core.set_batch(weakly(own.draw), weakly(own.allocate), weakly(own.load))
+
+    @abstractmethod
+    def _evaluate(self, loss: Callable[[Any], Any]) -> Any:
+        """Calls it with the model, and leaves no trace of that."""
 
     @abstractmethod
     def _names(self) -> list[tuple[str, Role]]:
@@ -222,6 +247,8 @@ class DiLoCoRun(Run):
         compression: Compression,
         weight: float,
         offload: bool | Literal["auto"],
+        defense: Rule | None,
+        transform: Transform | None,
         quorum: int | None,
         grace: Seconds | Literal["auto"] | None,
         checkpoint: Folder | None,
@@ -246,6 +273,7 @@ class DiLoCoRun(Run):
         )
         checkpoints = check_checkpoints(checkpoint, checkpoint_every, checkpoint_keep)
         super().__init__(lambda core: _core.DiLoCo(core, *settings), on_round, group, checkpoints)
+        self._defend(defense, transform)
 
     @contextlib.contextmanager
     def shared(self) -> Iterator[None]:

@@ -94,6 +94,7 @@ void bind_group(nb::module_& module) {
       .def_prop_ro("local_rank", &Group::local_rank)
       .def_prop_ro("local_size", &Group::local_size)
       .def_prop_ro("name", &Group::name)
+      .def_prop_ro("is_guest", &Group::is_guest)
       .def_prop_ro("slot", &Group::slot)
       .def_prop_ro("engine", &Group::engine)
       .def_prop_ro("closed", &Group::closed)

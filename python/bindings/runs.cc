@@ -136,15 +136,37 @@ class Wrapped : public AnyRun {
     options_.checkpoint.track(group(), name, std::move(object));
   }
 
+  void set_rule(const robust::Rule& rule) { options_.defense.rule = rule; }
+  void set_loss(std::function<double()> loss) { validation().loss = std::move(loss); }
+  void set_rate(std::function<double()> rate) { validation().rate = std::move(rate); }
+  void set_batch(const nb::callable& draw, const nb::callable& allocate, Callback load) {
+    validation().batch = tracked_of(draw, allocate, std::move(load));
+  }
+
+  void set_transform(std::function<void(nb::object)> apply) {
+    options_.transform = [apply = std::move(apply)](std::span<float> update) {
+      const nb::gil_scoped_acquire lock;
+      apply(nb::ndarray<nb::numpy, float>(update.data(), {update.size()})
+                .cast(nb::rv_policy::reference));
+    };
+  }
+
   static auto bind(nb::module_& module, const char* name) {
     return nb::class_<Wrapped, AnyRun>(module, name)
         .def("save_to", &Wrapped::save_to, "folder"_a, "every"_a.none(), "keep"_a.none())
+        .def("set_rule", &Wrapped::set_rule, "rule"_a)
+        .def("set_loss", &Wrapped::set_loss, "loss"_a)
+        .def("set_rate", &Wrapped::set_rate, "rate"_a)
+        .def("set_batch", &Wrapped::set_batch, "draw"_a, "allocate"_a, "load"_a)
+        .def("set_transform", &Wrapped::set_transform, "apply"_a)
         .def("export_as", &Wrapped::export_as, "exports"_a)
         .def("track", &Wrapped::track, "name"_a, "save"_a, "allocate"_a, "load"_a)
         .def("join", &Wrapped::join, "names"_a, "locate"_a, "written"_a, "repair"_a, "on_round"_a);
   }
 
  private:
+  Validation& validation() { return options_.defense.validation; }
+
   Options options_;
 };
 using WrappedDiLoCo = Wrapped<DiLoCo, DiLoCoOptions>;
@@ -283,7 +305,8 @@ void bind_runs(nb::module_& module) {
       .def_ro("metrics", &Round::metrics)
       .def_ro("seconds", &Round::seconds)
       .def_ro("bytes_sent", &Round::bytes_sent)
-      .def_ro("generation", &Round::generation);
+      .def_ro("generation", &Round::generation)
+      .def_ro("scores", &Round::scores);
 
   nb::class_<AnyRun>(module, "Run")
       .def("finish", on_run(&Run::finish), Unlocked())

@@ -1,5 +1,5 @@
 add_executable(atoll_program
-  agent.cc agent_protocol.cc bench.cc coordinate.cc etcd.cc etcd_member.cc export.cc
+  access.cc agent.cc agent_protocol.cc bench.cc coordinate.cc etcd.cc etcd_member.cc export.cc
   gpus.cc host_list.cc hosted_coordinator.cc joining.cc launch.cc local_peers.cc main.cc measure.cc
   process.cc relay.cc remote_host.cc serve.cc ssh.cc standby.cc supervisor.cc term.cc)
 set_target_properties(atoll_program PROPERTIES

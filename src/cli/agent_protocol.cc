@@ -9,8 +9,9 @@ namespace libatoll::cli {
 std::string Orders::encode() const {
   std::string bytes;
   const auto put = [&](const auto&... fields) { ((bytes += fmt::to_string(fields) + '\0'), ...); };
-  put(ATOLL_VERSION, peers.invite, peers.family, peers.first, peers.count, peers.host,
-      peers.prefix_output, folder, silence, stop_timeout, check_coordinator);
+  put(ATOLL_VERSION, peers.invite, peers.family, peers.guest_invite, peers.first_guest, peers.first,
+      peers.count, peers.host, peers.prefix_output, folder, silence, stop_timeout,
+      check_coordinator);
   put(peers.restarts.size());
   for (const auto& [number, left] : peers.restarts) put(number, left);
   put(peers.command.size());
@@ -32,6 +33,8 @@ Orders Orders::decode(const std::function<char()>& next_byte) {
     throw Error("it has Atoll " ATOLL_VERSION "; install the same version on all hosts");
   Orders orders{.peers = {.invite = text(),
                           .family = text(),
+                          .guest_invite = text(),
+                          .first_guest = number(),
                           .first = number(),
                           .count = number(),
                           .host = text(),

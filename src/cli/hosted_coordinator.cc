@@ -62,8 +62,11 @@ coordinator::ServerOptions options_for_serve(const CoordinatorOptions& options) 
 coordinator::ServerOptions options_for_launch(const CoordinatorOptions& options) {
   coordinator::ServerOptions server = options_for_serve(options);
   server.settings.launched = true;
-  for (int slot = 0; slot < options.peers; ++slot)
+  server.settings.peers -= options.guests;
+  for (int slot = 0; slot < options.peers; ++slot) {
     server.names.push_back(launchers::peer_name(slot));
+    if (slot >= server.settings.peers) server.settings.guests.insert(server.names.back());
+  }
   return server;
 }
 

@@ -29,6 +29,7 @@ class HostedCoordinator {
   ~HostedCoordinator() { env_.stop(); }
 
   const coordinator::Invite& invite() const { return server_->invite(); }
+  coordinator::Invite guest_invite() const { return server_->guest_invite(); }
   std::string invite_path() const { return server_->invite_path(); }
   bool failed() const { return failed_; }
 

@@ -35,7 +35,11 @@ void export_variables(const LaunchOptions& options) {
   }
   if (!options.engine.empty()) ::setenv("ATOLL_ENGINE", options.engine.c_str(), 1);
   ::unsetenv("ATOLL_ONE_JOB");
-  if (!options.hosts.empty() || !options.invite.empty()) return;
+  const std::string engine = variable("ATOLL_ENGINE");
+  if (options.coordinator.guests > 0 && !engine.empty() && engine != "stream")
+    throw std::invalid_argument(
+        "--guests needs the stream engine, the only one that authenticates");
+  if (!options.hosts.empty() || !options.invite.empty() || options.coordinator.guests > 0) return;
   ::setenv("ATOLL_ONE_JOB", "1", 1);
   // Clusters often export another interface. Unless NCCL was named, it must open no port on one.
   if (variable("ATOLL_ENGINE").empty()) ::setenv("NCCL_SOCKET_IFNAME", "lo", 1);
@@ -75,6 +79,10 @@ int launch(LaunchOptions options) {
     if (settings.peers == 0) throw std::invalid_argument("-n is required: how many peers?");
     settings.listen = "127.0.0.1:0";
   }
+  if (settings.guests >= settings.peers) {
+    throw std::invalid_argument(
+        fmt::format("--guests {} leaves no owner among {} peers", settings.guests, settings.peers));
+  }
   export_variables(options);
   if (variable("ATOLL_ENGINE") == "mpi") {
     throw std::invalid_argument(
@@ -94,6 +102,10 @@ int launch(LaunchOptions options) {
   Supervisor supervisor(options.stop_timeout);
   std::optional<HostedCoordinator> coordinator;
   if (!joining) plan.invite = coordinator.emplace(options_for_launch(settings)).invite().encode();
+  if (settings.guests > 0) {
+    plan.guest_invite = coordinator->guest_invite().encode();
+    plan.first_guest = settings.peers - settings.guests;
+  }
   bool failed = false;
   // No process of that name will follow, so the coordinator cannot take this for news of one.
   const auto on_end = [&](int number, bool succeeded) {
@@ -109,6 +121,8 @@ int launch(LaunchOptions options) {
   for (const Host& host : hosts) {
     plan.host = host.name;
     plan.take_next(host.peers, options.restarts);
+    // A host of guests alone never sees the owners' invite.
+    if (settings.guests > 0 && plan.first >= plan.first_guest) plan.invite = plan.guest_invite;
     const Orders orders{plan,
                         working_folder(),
                         portable_environment(options.variables),

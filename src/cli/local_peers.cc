@@ -24,6 +24,10 @@ net::Fd hold_in_memory(const std::string& invite) {
   return fd;
 }
 
+std::string path_of(const net::Fd& fd) {
+  return fmt::format("/proc/{}/fd/{}", ::getpid(), fd.get());
+}
+
 std::vector<std::string> resolve(std::vector<std::string> command) {
   if (command[0] == "atoll") command[0] = own_program();
   if (!command[0].ends_with(".py")) return command;
@@ -57,9 +61,9 @@ LocalPeers::LocalPeers(Supervisor& supervisor, PeersPlan plan, OnPeerEnd on_end,
   plan_.command = resolve(plan_.command);
   if (plan_.invite_file.empty()) {
     invite_ = hold_in_memory(plan_.invite);
-    plan_.invite_file = fmt::format("/proc/{}/fd/{}", ::getpid(), invite_.get());
+    plan_.invite_file = path_of(invite_);
   }
-  environment_["ATOLL_INVITE"] = plan_.invite_file;
+  if (!plan_.guest_invite.empty()) guest_invite_ = hold_in_memory(plan_.guest_invite);
   const auto suggest = [&](const char* name, const std::string& value) {
     if (std::getenv(name) == nullptr) environment_[name] = value;
   };
@@ -72,6 +76,8 @@ LocalPeers::LocalPeers(Supervisor& supervisor, PeersPlan plan, OnPeerEnd on_end,
 void LocalPeers::start(int number) {
   const std::string name = plan_.name_of(number);
   environment_["ATOLL_NAME"] = name;
+  environment_["ATOLL_INVITE"] =
+      guest_invite_ && number >= plan_.first_guest ? path_of(guest_invite_) : plan_.invite_file;
   if (!gpus_.empty())
     environment_["CUDA_VISIBLE_DEVICES"] = gpus_[(number - plan_.first) % gpus_.size()];
   backoffs_.try_emplace(number);

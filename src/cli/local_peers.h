@@ -14,8 +14,10 @@ namespace libatoll::cli {
 struct PeersPlan {
   std::vector<std::string> command;
   std::string invite;
-  std::string invite_file;  ///< If set, peers read it, so that a restart sees its changes.
-  std::string family;       ///< How names start, if they are not the run's own peer-0 and up.
+  std::string invite_file;   ///< If set, peers read it, so that a restart sees its changes.
+  std::string family;        ///< How names start, if they are not the run's own peer-0 and up.
+  std::string guest_invite;  ///< If set, for the peers from `first_guest` on.
+  int first_guest = 0;
   int first = 0;
   int count = 0;
   /// Those of the machine's peers that are still to run, and how often each may be restarted.
@@ -49,6 +51,7 @@ class LocalPeers {
   OnPeerEnd on_end_;
   std::function<void(int number)> on_restart_;
   net::Fd invite_;
+  net::Fd guest_invite_;
   std::map<std::string, std::string> environment_;
   std::vector<std::string> gpus_;
   std::string where_;

@@ -9,6 +9,7 @@
 #include "cli/host_list.h"
 #include "cli/options.h"
 #include "cli/process.h"
+#include "coordinator/messages.h"
 
 namespace libatoll::cli {
 namespace {
@@ -159,6 +160,10 @@ int run(int argc, char** argv) {
   launcher.add_option("--out", launching.coordinator.out, "Keep the coordinator's files here")
       ->type_name("DIR");
   add_lifetime_options(launcher, launching);
+  launcher.add_option("--guests", launching.coordinator.guests, "Make the last G peers guests")
+      ->type_name("G")
+      ->check(CLI::Range(0, static_cast<int>(coordinator::kMostGuests)).description(""))
+      ->excludes("--invite");
   launcher.add_option("command", launching.command, "A program or a .py file, and its arguments")
       ->required();
   launcher.positionals_at_end();
@@ -175,6 +180,23 @@ int run(int argc, char** argv) {
   add_silence(server, serving.silence);
   EtcdOptions etcd;
   add_etcd_options(server, etcd);
+
+  InviteOptions inviting;
+  CLI::App& inviter = *app.add_subcommand("invite", "Print a new invite to a run");
+  inviter.add_option("folder", inviting.folder, "The run's folder")->required();
+  inviter.add_option("--role", inviting.role, "What its holder may do")
+      ->capture_default_str()
+      ->check(CLI::IsMember({"guest", "owner"}));
+  inviter.add_option("--name", inviting.name, "Admit one peer at a time, under this name")
+      ->type_name("NAME")
+      ->check(not_empty);
+  inviter.add_option("--expires", inviting.expires, "Such as 90s, 30m, 12h or 7d. Default: never")
+      ->type_name("TIME")
+      ->check(not_empty);
+
+  CLI::App& banner = *app.add_subcommand("ban", "Remove a peer from a run for good");
+  banner.add_option("folder", inviting.folder, "The run's folder")->required();
+  banner.add_option("name", inviting.name, "The peer's name")->required()->check(not_empty);
 
   BenchOptions measuring;
   CLI::App& benchmark =
@@ -208,6 +230,8 @@ int run(int argc, char** argv) {
   }
   if (launcher.parsed()) return launch(launching);
   if (server.parsed()) return serve(serving, etcd);
+  if (inviter.parsed()) return invite(inviting);
+  if (banner.parsed()) return ban(inviting.folder, inviting.name);
   if (benchmark.parsed()) {
     if (benchmark.count("--peers") + benchmark.count("--hosts") == 0 &&
         benchmark.count("--silence") + benchmark.count("--env") > 0) {

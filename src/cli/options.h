@@ -10,6 +10,7 @@ struct CoordinatorOptions {
   std::string listen;
   std::string advertise;
   int peers = 1;
+  int guests = 0;  ///< Of a launch's peers, the last.
   int slots = 0;
   double silence = 10;
 };
@@ -46,6 +47,13 @@ struct BenchOptions {
   bool json = false;
 };
 
+struct InviteOptions {
+  std::string folder;
+  std::string role = "guest";
+  std::string name;
+  std::string expires;  ///< Such as 7d. Empty for never.
+};
+
 struct CoordinateOptions {
   CoordinatorOptions coordinator;
   std::string version;  ///< Of the library that asks.
@@ -54,6 +62,8 @@ struct CoordinateOptions {
 
 /// These return the program's exit status, and throw on what keeps them from starting.
 int serve(const CoordinatorOptions& options, const EtcdOptions& etcd);
+int invite(const InviteOptions& options);
+int ban(const std::string& folder, const std::string& name);
 int launch(LaunchOptions options);
 /// Runs as a peer, or launches itself if `launching` says how many.
 int bench(const BenchOptions& options, LaunchOptions launching);

@@ -161,6 +161,7 @@ void Client::on_welcome(const Welcome& welcome) {
   welcomed_ = true;
   silence_ = net::from_seconds(welcome.silence);
   channel_->set_limits({kMaxMessageBytes, silence_});
+  if (welcome.guest) hello_.name = welcome.name;
   std::exchange(hello_.resumes, welcome.id) == 0 ? deliver(welcome) : observe_(welcome);
   if (!welcome.resumed) return;
   log::info("{} has its coordinator back", welcome.name);

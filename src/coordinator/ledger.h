@@ -43,13 +43,18 @@ struct Ledger {
   std::vector<Halt> halts;           ///< The end of the view before it, and who has gone since.
   Epoch block = 0;                   ///< The last atomic block that committed.
   std::deque<Progress> runs;
+
+  std::map<std::string, std::string> holders;  ///< The invites of names, but for the first one's.
+  std::set<std::string> banned;                ///< Names.
+  std::set<std::string> closed;                ///< Invites that take no new names.
 };
 
 struct Settings {
   int peers = 1;  ///< How many must connect before the first view.
   int slots = 0;  ///< How many there are, or 0 for as many as peers come.
   double silence = 10;
-  bool launched = false;  ///< The coordinator is told when a peer's process ends.
+  bool launched = false;         ///< The coordinator is told when a peer's process ends.
+  std::set<std::string> guests;  ///< Those that the launcher starts beside the `peers`.
 };
 
 /// What an event makes the coordinator do, in this order.

@@ -6,11 +6,12 @@
 #include <cmath>
 
 #include "base/overloaded.h"
+#include "coordinator/grants.h"
 
 namespace libatoll::coordinator {
 
 Machine::Machine(Settings settings, Ledger ledger)
-    : ledger_(std::move(ledger)), roster_(settings, ledger_, output_) {
+    : ledger_(std::move(ledger)), roster_(std::move(settings), ledger_, output_) {
   for (int i = 0; i < std::ssize(ledger_.runs); ++i)
     runs_.emplace_back(i, roster_, ledger_, output_);
 }
@@ -31,6 +32,10 @@ Output Machine::on_message(PeerId id, FromPeer message) {
 }
 
 bool Machine::handle(PeerId id, FromPeer message) {
+  if (guests_.has(id)) {
+    guests_.take(id, std::move(message));
+    return true;
+  }
   if (std::holds_alternative<Hello>(message) == roster_.has(id)) return false;
   bool eventful = true;
   std::visit(
@@ -44,7 +49,14 @@ bool Machine::handle(PeerId id, FromPeer message) {
           [&](const Withdraw& request) { withdraw(id, request); },
           [&](const Abandon& abandon) { roster_.abandon(id, abandon.at, "its call failed"); },
           [&](const Follow& follow) { roster_.follow(id, follow.peers); },
-          [&](const Broken& broken) { links_.add(id, broken); },
+          [&](const Broken& broken) {
+            guests_.dismiss_for(id, broken.peer, Failure::removed, "its host lost the link to it");
+            links_.add(id, broken);
+          },
+          [&](const Summons& summons) { guests_.summon(id, summons); },
+          [&](const Expulsion& one) {
+            guests_.dismiss_for(id, one.guest, Failure::refused, one.reason);
+          },
           [&](const Probe& probe) { links_.answer(id, probe); },
           [&](const Bye& bye) { roster_.remove(id, "it left the group", bye.at); },
           [](const Recap&) {},
@@ -60,6 +72,12 @@ void Machine::recover() {
   for (const PeerId id : roster_.view()) {
     if (!recaps.contains(id)) roster_.remove(id, "it did not come back to the coordinator");
   }
+  for (const PeerId id : roster_.view()) {
+    if (!ledger_.banned.contains(roster_.name(id))) continue;
+    roster_.evict(id, Failure::refused, "it was banned");
+    recaps.erase(id);
+  }
+  roster_.send(roster_.view(), Guests{});
   for (Run& run : runs_) run.recover(recaps);
   for (auto& [id, recap] : recaps) {
     handle(id, recap.follow);
@@ -80,18 +98,19 @@ void Machine::recover() {
   for (auto& [id, event] : backlog) {
     if (event) {
       handle(id, *std::move(event));
-    } else if (roster_.has(id)) {
-      roster_.remove(id, "its connection closed");
+    } else {
+      lose(id, "its connection closed");
     }
   }
 }
 
+void Machine::lose(PeerId id, const std::string& reason) {
+  if (roster_.has(id)) roster_.remove(id, reason);
+  if (guests_.has(id)) guests_.remove(id, reason);
+}
+
 Output Machine::on_lost(PeerId id, const std::string& reason) {
-  if (recovery_.active()) {
-    recovery_.lose(id);
-  } else if (roster_.has(id)) {
-    roster_.remove(id, reason);
-  }
+  recovery_.active() ? recovery_.lose(id) : lose(id, reason);
   return settle();
 }
 
@@ -101,6 +120,7 @@ Output Machine::on_timer(int run) {
 }
 
 Output Machine::on_process_ended(const std::string& name) {
+  if (guests_.on_process_ended(name)) return settle();
   for (const PeerId id : roster_.named(name)) {
     recovery_.active() ? recovery_.give_up(id) : roster_.remove(id, "its process ended");
   }
@@ -111,12 +131,34 @@ Output Machine::on_process_ended(const std::string& name) {
 // While others train, a newcomer is free at once to build its model and join them. Otherwise it
 // waits for a view.
 void Machine::greet(PeerId id, const Hello& hello) {
+  if (!hello.bans.empty()) return ban(id, hello);
+  if (const auto objection = object_to_name(ledger_, hello))
+    return roster_.refuse(id, Failure::refused, *objection);
+  if (hello.grant.guest) return guests_.greet(id, hello);
+  if (const PeerId guest = guests_.named(hello.name); guest != 0)
+    guests_.dismiss(guest, Failure::refused, "an owner was given its name");
   if (!roster_.add(id, hello)) return;
   if (hello.former_slot || std::ranges::any_of(runs_, &Run::alive)) {
     roster_.introduce(id);
   } else {
     roster_.at(id).entry = Enter{};
   }
+}
+
+// The answer says "again" for done.
+void Machine::ban(PeerId asker, const Hello& hello) {
+  if (hello.grant.guest) return roster_.refuse(asker, Failure::refused, "only an owner can ban");
+  std::optional<std::string> invite;
+  for (const PeerId id : roster_.named(hello.bans)) {
+    if (!ledger_.holders.contains(hello.bans)) invite = roster_.at(id).invite;
+    roster_.evict(id, Failure::refused, "it was banned");
+  }
+  if (const PeerId guest = guests_.named(hello.bans); guest != 0)
+    guests_.dismiss(guest, Failure::refused, "it was banned");
+  const std::string text = ban_name(ledger_, hello.bans, invite);
+  output_.store = true;
+  roster_.note(true, text);
+  roster_.refuse(asker, Failure::again, text);
 }
 
 bool Machine::enter(PeerId id, Enter enter) {
@@ -177,6 +219,7 @@ Output Machine::settle() {
     changed = false;
     auto entrants = entrants_by_run();
     for (int i = 0; i < std::ssize(runs_) && !changed; ++i) {
+      if (!runs_[i].alive() && guests_.any_expected()) continue;
       changed = runs_[i].advance(entrants[i], links_.settled());
     }
     if (changed) continue;
@@ -190,6 +233,7 @@ Output Machine::settle() {
     roster_.call_in(gathering.entrants, gathering.missing, gathering.what);
   }
   atomic_.call_in();
+  guests_.advance(runs_);
   plain_ = all.size() == 1 && roster_.waiting().empty() &&
            std::ranges::all_of(all[0].missing, [this](PeerId id) {
              return roster_.at(id).follows.empty() && !roster_.at(id).told.empty();

@@ -4,6 +4,7 @@
 #include <string>
 
 #include "coordinator/atomic_block.h"
+#include "coordinator/guest_list.h"
 #include "coordinator/link_reports.h"
 #include "coordinator/recovery.h"
 #include "coordinator/roster.h"
@@ -45,6 +46,8 @@ class Machine {
   bool handle(PeerId id, FromPeer message);
   void recover();
   void greet(PeerId id, const Hello& hello);
+  void ban(PeerId asker, const Hello& hello);
+  void lose(PeerId id, const std::string& reason);
   bool enter(PeerId id, Enter enter);
   void withdraw(PeerId id, const Withdraw& withdraw);
 
@@ -62,6 +65,7 @@ class Machine {
   LinkReports links_{roster_};
   AtomicBlock atomic_{roster_, ledger_, output_};
   Recovery recovery_{roster_};
+  GuestList guests_{roster_, ledger_, output_};
   std::deque<Run> runs_;
   // Peers wait only in one round, and those that they wait for need hear of no more of them.
   bool plain_ = false;

@@ -1,5 +1,8 @@
 #include "coordinator/messages.h"
 
+#include <fmt/core.h>
+
+#include <algorithm>
 #include <array>
 
 #include "atoll/error.h"
@@ -14,11 +17,14 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Pace, timed, quorum, grace, step_seconds, rou
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Report, run, passed, spec, holds, fingerprint, heard, voted,
                                    follows, caught_up, patience, usable, on_device, has_work, full,
                                    steps, cursor, weight, leaving, unsure, patient, stopped, urgent,
-                                   pace, metrics, changed_buffers, lockstep)
+                                   pace, metrics, changed_buffers, lockstep, guest_room)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Hello, version, secret, name, contact, resumes, former_slot,
-                                   repeated)
+                                   repeated, bans)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Enter, ticket, purpose, at, report)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Vote, epoch, outcome, reason, at)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Screening, guests, rejected, scores)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Vote, epoch, outcome, reason, at, screening)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Summons, round, guests)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Expulsion, guest, reason)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Withdraw, ticket, run, at)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Abandon, at)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Follow, peers)
@@ -27,7 +33,7 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Probe, number)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Bye, at)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Recap, view, follow, abandon, broken, withdraw, request, attempt,
                                    vote, spec, commit)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Welcome, id, name, slot, run_id, silence, resumed)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Welcome, id, name, slot, run_id, silence, resumed, guest)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Introduction, member)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Addresses, addresses)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Outage, reason)
@@ -37,6 +43,9 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Begin, ticket, epoch, participants, weights, 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(CallIn, round)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Behind, ticket, generation, round, donors)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Followers, peers)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Guests, members)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Lodging, ticket, host, spec, commit)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Bulletin, commit, slots)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Dismissal, ticket, failure, reason)
 
 namespace {
@@ -47,11 +56,11 @@ using nlohmann::json;
 // version, so that a peer of another version can be told why it is refused.
 template <class Message>
 using Names = std::array<std::string_view, std::variant_size_v<Message>>;
-constexpr Names<FromPeer> kFromPeer{"hello",  "enter",  "vote",  "withdraw", "abandon",
-                                    "follow", "broken", "probe", "bye",      "recap"};
-constexpr Names<ToPeer> kToPeer{"welcome",   "view",    "halt",         "begin",     "commit",
-                                "dismissal", "probe",   "introduction", "addresses", "outage",
-                                "notice",    "call_in", "behind",       "followers"};
+constexpr Names<FromPeer> kFromPeer{"hello",  "enter", "vote", "withdraw", "abandon", "follow",
+                                    "broken", "probe", "bye",  "recap",    "summons", "expulsion"};
+constexpr Names<ToPeer> kToPeer{
+    "welcome",   "view",   "halt",    "begin",  "commit",    "dismissal", "probe",   "introduction",
+    "addresses", "outage", "notice", "call_in", "behind", "followers", "guests",    "lodging", "bulletin"};
 
 template <class Message>
 std::string write(const Message& message, const Names<Message>& names) {
@@ -88,6 +97,20 @@ Message parse(std::string_view text, const Names<Message>& names) {
 }
 
 }  // namespace
+
+std::optional<std::string> difference(const Spec& own, const Spec& run) {
+  const auto [mine, theirs] = std::ranges::mismatch(own, run);
+  if (mine == own.end() && theirs == run.end()) return std::nullopt;
+  if (mine == own.end())
+    return fmt::format("the run has {}, and this peer does not", theirs->first);
+  if (theirs == run.end())
+    return fmt::format("this peer has {}, and the run does not", mine->first);
+  if (mine->first != theirs->first) {
+    return fmt::format("this peer has {} where the run has {}", mine->first, theirs->first);
+  }
+  return fmt::format("{} is {} on this peer and {} in the run", mine->first, mine->second,
+                     theirs->second);
+}
 
 void stamp(ToPeer& message, Ticket ticket) {
   std::visit(

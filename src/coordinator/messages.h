@@ -19,6 +19,8 @@ inline constexpr int kProtocolVersion = 1;
 inline constexpr std::size_t kMaxHelloBytes = 16 << 10;
 inline constexpr std::size_t kMaxMessageBytes = 32 << 20;
 
+inline constexpr std::size_t kMostGuests = 1024;
+
 /// Names one connection, so a peer that restarts has a new one. Later connections have higher ids.
 using PeerId = std::uint64_t;
 /// Names a view or an attempt at a round. Never reused; 0 is none.
@@ -59,6 +61,8 @@ struct Position {
 
 /// What peers must agree on to train together, as (name, value) in a fixed order.
 using Spec = std::vector<std::pair<std::string, std::string>>;
+/// Names the first difference, or gives nothing if there is none.
+std::optional<std::string> difference(const Spec& own, const Spec& run);
 
 /// What a peer of a data-parallel run adds to its report. Tensors go by their index among the
 /// trained ones.
@@ -131,6 +135,14 @@ struct Report {
   std::map<std::string, double> metrics;
   std::vector<std::uint32_t> changed_buffers;
   Lockstep lockstep;
+  std::size_t guest_room = 0;  ///< How many guests its defense withstands.
+};
+
+/// What a defense made of a round's updates. All owners find the same.
+struct Screening {
+  std::vector<std::string> guests;  ///< Those whose updates were kept.
+  std::map<std::string, std::string> rejected;
+  std::map<std::string, double> scores;  ///< Those that are finite.
 };
 
 /// A committed round.
@@ -141,6 +153,7 @@ struct Record {
   std::vector<std::string> contributors;
   std::map<std::string, std::string> rejected;
   std::map<std::string, double> metrics;
+  std::map<std::string, double> scores;
 };
 
 struct Commit {
@@ -158,6 +171,14 @@ struct Commit {
 
 // From a peer.
 
+/// What an invite allows.
+struct Grant {
+  std::string invite;  ///< Names the invite. Empty for the one that the coordinator wrote.
+  bool guest = false;
+  std::string name;          ///< If set, the only one.
+  std::int64_t expires = 0;  ///< In seconds since 1970, or 0 for never.
+};
+
 struct Hello {
   int version = kProtocolVersion;
   std::string secret;
@@ -166,6 +187,8 @@ struct Hello {
   PeerId resumes = 0;              ///< Its id, if only its connection is new.
   std::optional<int> former_slot;  ///< It was removed from the run, and comes back.
   bool repeated = false;           ///< It has said this before, with the same key.
+  std::string bans;                ///< It comes only to ban the peer of this name.
+  Grant grant;                     ///< Never sent: the coordinator reads it from the secret.
 };
 
 enum class Purpose : std::uint8_t { heal, atomic, train };
@@ -191,6 +214,7 @@ struct Vote {
   Outcome outcome = Outcome::ok;
   std::string reason;
   Position at;
+  Screening screening;
 };
 
 /// The peer takes back its last request, if it is open, and drops out of `run`, unless that is -1.
@@ -226,6 +250,18 @@ struct Bye {
   Position at;
 };
 
+/// A host asks that some of its guests be called in.
+struct Summons {
+  std::int64_t round = 0;
+  std::vector<PeerId> guests;
+};
+
+/// A host has dropped one of its guests.
+struct Expulsion {
+  PeerId guest = 0;
+  std::string reason;
+};
+
 /// What a peer has said that still holds, and how far it has heard, for a coordinator that has
 /// restarted.
 struct Recap {
@@ -241,8 +277,8 @@ struct Recap {
   Commit commit;  ///< Of its last round.
 };
 
-using FromPeer =
-    std::variant<Hello, Enter, Vote, Withdraw, Abandon, Follow, Broken, Probe, Bye, Recap>;
+using FromPeer = std::variant<Hello, Enter, Vote, Withdraw, Abandon, Follow, Broken, Probe, Bye,
+                              Recap, Summons, Expulsion>;
 
 // To a peer.
 
@@ -253,6 +289,7 @@ struct Welcome {
   std::string run_id;
   double silence = 0;
   bool resumed = false;  ///< It was in the stored view, and must send a Recap.
+  bool guest = false;
 };
 
 /// The members in rank order. Epoch 0 tells a peer that it is not among them yet, and what the
@@ -332,6 +369,25 @@ struct Followers {
   std::vector<PeerId> peers;
 };
 
+/// All of a host's guests.
+struct Guests {
+  std::vector<Member> members;
+};
+
+/// Closes a guest's request. The commit's epoch is 0 if the run had finished.
+struct Lodging {
+  Ticket ticket = 0;
+  Member host;
+  Spec spec;
+  Commit commit;
+};
+
+/// Tells guests of a round. It is released if the owners have left the run.
+struct Bulletin {
+  Commit commit;
+  int slots = 0;
+};
+
 enum class Failure : std::uint8_t {
   error,
   mismatch,
@@ -352,8 +408,8 @@ inline Dismissal removal(const std::string& reason, Failure failure = Failure::r
   return {0, failure, "this peer was removed from the run: " + reason};
 }
 
-using ToPeer = std::variant<Welcome, View, Halt, Begin, Commit, Dismissal, Probe, Introduction,
-                            Addresses, Outage, Notice, CallIn, Behind, Followers>;
+using ToPeer =
+    std::variant<Welcome, View, Halt, Begin, Commit, Dismissal, Probe, Introduction, Addresses, Outage, Notice, CallIn, Behind, Followers, Guests, Lodging, Bulletin>;
 
 /// An answer that goes to many is encoded once, and each one's ticket travels beside it.
 void stamp(ToPeer& message, Ticket ticket);

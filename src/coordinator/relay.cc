@@ -13,6 +13,7 @@ constexpr std::size_t kMostDeparted = 256;
 Relay::Relay(net::Env& env) : relay_(env, kMostTunnels, std::bind_front(&Relay::serves, this)) {}
 
 void Relay::dismiss(const std::string& fingerprint) {
+  if (guests_.extract(fingerprint)) return relay_.review();
   present_.extract(fingerprint);
   if (departed_.size() == kMostDeparted) departed_.pop_front();
   departed_.push_back(fingerprint);
@@ -21,7 +22,8 @@ void Relay::dismiss(const std::string& fingerprint) {
 
 bool Relay::serves(const std::string& from, const std::string& to) const {
   return present_.contains(from) ||
-         (present_.contains(to) && std::ranges::count(departed_, from) > 0);
+         (present_.contains(to) &&
+          (guests_.contains(from) || std::ranges::count(departed_, from) > 0));
 }
 
 }  // namespace libatoll::coordinator

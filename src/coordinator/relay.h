@@ -16,6 +16,8 @@ class Relay {
 
   /// Once for each control connection, with the fingerprint of its certificate.
   void admit(const std::string& fingerprint) { present_.insert(fingerprint); }
+  /// A guest gets a tunnel only to an owner.
+  void admit_guest(const std::string& fingerprint) { guests_.insert(fingerprint); }
   void dismiss(const std::string& fingerprint);
 
   void serve(std::shared_ptr<net::Channel> channel, const net::Frame& request,
@@ -27,6 +29,7 @@ class Relay {
   bool serves(const std::string& from, const std::string& to) const;
 
   std::multiset<std::string> present_;
+  std::multiset<std::string> guests_;
   std::deque<std::string> departed_;  // Oldest first.
   net::Relay relay_;
 };

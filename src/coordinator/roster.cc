@@ -6,10 +6,11 @@
 #include <limits>
 #include <utility>
 
+#include "coordinator/grants.h"
+
 namespace libatoll::coordinator {
 namespace {
 
-constexpr std::size_t kLongestName = 128;
 constexpr int kMostSlots = 1 << 16;
 // Epochs are stored this many ahead, so that most attempts wait for no disk.
 constexpr Epoch kEpochsPerStore = 1024;
@@ -18,7 +19,7 @@ constexpr std::uint64_t kNever = std::numeric_limits<std::uint64_t>::max();
 }  // namespace
 
 Roster::Roster(Settings settings, Ledger& ledger, Output& output)
-    : settings_(settings), ledger_(ledger), output_(output), epoch_(ledger.epoch_limit) {
+    : settings_(std::move(settings)), ledger_(ledger), output_(output), epoch_(ledger.epoch_limit) {
   for (const Member& member : ledger_.view.members) {
     if (!ledger_.present.contains(member.id)) continue;
     by_slot_[member.slot] = &(peers_[member.id] = {member, true, true});
@@ -32,29 +33,31 @@ Roster::Roster(Settings settings, Ledger& ledger, Output& output)
 std::optional<int> Roster::choose_slot(const Hello& hello) const {
   const int limit = settings_.slots > 0 ? settings_.slots : kMostSlots;
   const auto own = ledger_.slots.find(hello.name);
-  if (own != ledger_.slots.end() && own->second < limit && !by_slot_.contains(own->second)) {
+  if (own != ledger_.slots.end() && own->second < limit && !is_taken(own->second)) {
     return own->second;
   }
   std::set<int> reserved;
-  for (const auto& [holder, slot] : ledger_.slots) reserved.insert(slot);
-  if (const int former = hello.former_slot.value_or(-1);
-      former >= 0 && former < limit && !by_slot_.contains(former) && !reserved.contains(former)) {
+  std::set<int> of_owners;
+  for (const auto& [name, slot] : ledger_.slots) {
+    reserved.insert(slot);
+    if (!is_a_guests(ledger_, name)) of_owners.insert(slot);
+  }
+  if (const int former = hello.former_slot.value_or(-1); former >= 0 && former < limit &&
+                                                         !hello.grant.guest && !is_taken(former) &&
+                                                         !reserved.contains(former)) {
     return former;
   }
   std::optional<int> first_vacant;
   for (int slot = 0; slot < limit; ++slot) {
-    if (by_slot_.contains(slot)) continue;
+    if (is_taken(slot)) continue;
     if (!reserved.contains(slot)) return slot;
-    if (!first_vacant) first_vacant = slot;
+    // A guest takes over only another guest's, so that it cannot make an owner's name its own.
+    if (!first_vacant && !(hello.grant.guest && of_owners.contains(slot))) first_vacant = slot;
   }
   return first_vacant;
 }
 
 bool Roster::add(PeerId id, const Hello& hello) {
-  if (hello.name.size() > kLongestName) {
-    refuse(id, Failure::refused, fmt::format("a name may have at most {} bytes", kLongestName));
-    return false;
-  }
   if (!peers_.empty()) {
     const Member& first = peers_.begin()->second.member;
     if (first.contact.engine != hello.contact.engine) {
@@ -73,10 +76,39 @@ bool Roster::add(PeerId id, const Hello& hello) {
     }
     evict(old, Failure::refused, reason);
   }
+  std::optional<Member> member = seat(id, hello);
+  if (!member) return false;
+  Peer& peer = peers_[id];
+  peer.member = *std::move(member);
+  peer.invite = hello.grant.invite;
+  peer.returning = hello.former_slot.has_value();
+  by_slot_[peer.member.slot] = &peer;
+  welcome(id, false);
+  note(false, fmt::format("{} connected, in slot {}", peer.member.name, peer.member.slot));
+  return true;
+}
+
+// A guest always has a name of its own, by which it can be banned.
+std::optional<Member> Roster::lend_slot(PeerId id, const Hello& hello) {
+  Hello named = hello;
+  for (std::size_t number = ledger_.holders.size(); named.name.empty(); ++number) {
+    const std::string name = fmt::format("guest-{}", number);
+    if (!ledger_.holders.contains(name) && !ledger_.slots.contains(name) &&
+        !ledger_.banned.contains(name)) {
+      named.name = name;
+    }
+  }
+  std::optional<Member> member = seat(id, named);
+  if (member) lent_.insert(member->slot);
+  return member;
+}
+
+std::optional<Member> Roster::seat(PeerId id, const Hello& hello) {
   const std::optional<int> slot = choose_slot(hello);
   if (!slot) {
-    refuse(id, Failure::refused, fmt::format("all {} slots of the run are taken", peers_.size()));
-    return false;
+    refuse(id, Failure::refused,
+           fmt::format("all {} slots of the run are taken", peers_.size() + lent_.size()));
+    return std::nullopt;
   }
 
   std::string name = hello.name;
@@ -87,19 +119,19 @@ bool Roster::add(PeerId id, const Hello& hello) {
     if (!name.empty()) ledger_.slots[name] = *slot;
     output_.store |= freed > 0 || !name.empty();
   }
+  output_.store |= claim_name(ledger_, name, hello.grant);
   if (name.empty()) {
     name = fmt::format("peer-{}", *slot);
-    while (!named(name).empty() || ledger_.slots.contains(name)) name += '+';
+    while (!named(name).empty() || ledger_.slots.contains(name) || ledger_.banned.contains(name))
+      name += '+';
   }
-
-  Peer& peer = peers_[id];
-  peer.member = {.id = id, .name = name, .slot = *slot, .contact = hello.contact};
-  peer.returning = hello.former_slot.has_value();
-  by_slot_[*slot] = &peer;
   slots_used_ = std::max(slots_used_, *slot + 1);
-  welcome(id, false);
-  note(false, fmt::format("{} connected, in slot {}", name, *slot));
-  return true;
+  return Member{id, name, *slot, hello.contact};
+}
+
+int Roster::slots() const {
+  if (settings_.slots > 0) return settings_.slots;
+  return std::max(settings_.peers + static_cast<int>(settings_.guests.size()), slots_used_);
 }
 
 void Roster::welcome(PeerId id, bool resumed) {
@@ -162,8 +194,7 @@ void Roster::introduce(PeerId id) {
 }
 
 View Roster::describe(Epoch epoch, const std::vector<PeerId>& ids) const {
-  View view{.epoch = epoch, .slots = std::max(settings_.peers, slots_used_)};
-  if (settings_.slots > 0) view.slots = settings_.slots;
+  View view{.epoch = epoch, .slots = slots()};
   for (const PeerId id : ids) view.members.push_back(peers_.at(id).member);
   return view;
 }

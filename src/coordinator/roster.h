@@ -14,8 +14,9 @@ struct Peer {
   Member member;
   bool in_view = false;
   bool was_in_view = false;
-  bool visiting = false;   ///< It is outside the view, and is told what the view would be with it.
-  bool returning = false;  ///< It was removed before, under another id.
+  bool visiting = false;  ///< It is outside the view, and is told what the view would be with it.
+  std::string invite;
+  bool returning = false;                     ///< It was removed before, under another id.
   std::optional<Enter> entry;                 ///< Its open request.
   std::pair<Ticket, int> last_commit{0, -1};  ///< With its run.
   std::set<PeerId> told;  ///< Those whose open requests it knows to wait for it.
@@ -64,6 +65,12 @@ class Roster {
 
   /// Gives a newcomer its name and slot, or refuses it and returns false.
   bool add(PeerId id, const Hello& hello);
+  /// The same for a guest, whom the roster knows only by that slot.
+  std::optional<Member> lend_slot(PeerId id, const Hello& hello);
+  void return_slot(int slot) { lent_.erase(slot); }
+  int slots() const;
+  /// Answers a Hello, and closes the connection.
+  void refuse(PeerId id, Failure failure, const std::string& reason);
   /// `at` is where a peer stood that left by itself.
   void remove(PeerId id, const std::string& reason, const std::optional<Position>& at = {});
   /// Removes a peer that may be alive, and tells it why.
@@ -108,11 +115,12 @@ class Roster {
   void send_back(PeerId id, Behind behind) { answer({id}, std::move(behind), true); }
 
  private:
+  bool is_taken(int slot) const { return by_slot_.contains(slot) || lent_.contains(slot); }
   std::optional<int> choose_slot(const Hello& hello) const;
+  std::optional<Member> seat(PeerId id, const Hello& hello);
   void answer(const std::vector<PeerId>& ids, ToPeer message, bool closes);
   void send_preview(PeerId id);
   std::vector<PeerId> visitors() const;
-  void refuse(PeerId id, Failure failure, const std::string& reason);
   void halt(const Halt& halt);
   Position in_current_view(Position at) const;
   View describe(Epoch epoch, const std::vector<PeerId>& ids) const;
@@ -122,6 +130,7 @@ class Roster {
   Output& output_;
   std::map<PeerId, Peer> peers_;
   std::map<int, const Peer*> by_slot_;
+  std::set<int> lent_;
   Epoch epoch_;
   std::optional<std::uint64_t> horizon_;  // The view's first collective that cannot complete.
   int absent_ = 0;

@@ -91,6 +91,7 @@ void Round::vote(PeerId id, const Vote& vote) {
   if (voter == nullptr || vote.epoch != epoch_) return;
   if (vote.outcome == Outcome::ok) {
     voter->voted = true;
+    if (std::exchange(screened_in_, epoch_) != epoch_) screening_ = vote.screening;
     return;
   }
   if (vote.outcome == Outcome::damaged) {
@@ -126,34 +127,28 @@ bool Round::agreed() const {
 
 Record Round::record() const {
   Record record{progress_.round, progress_.step, progress_.cursor, {}, rejected_, {}};
+  const Screening none;
+  const Screening& screening = screened_in_ == epoch_ ? screening_ : none;
+  record.rejected.insert(screening.rejected.begin(), screening.rejected.end());
+  record.scores = screening.scores;
   std::map<std::string, RunningMean> means;
   for (const Participant& one : participants_) {
-    if (one.weight > 0) record.contributors.push_back(one.name);
+    if (one.weight > 0 && !screening.rejected.contains(one.name))
+      record.contributors.push_back(one.name);
     if (!one.member || !(one.present || one.weight > 0)) continue;
     record.cursor = std::max(record.cursor, one.report.cursor);
     if (!one.report.has_work) continue;
 
     record.number = progress_.round + 1;
     record.step = std::max(record.step, progress_.step + one.report.steps);
-    if (rejected_.contains(one.name)) continue;
+    if (rejected_.contains(one.name) ||
+        (record.rejected.contains(one.name) && !record.scores.contains(one.name)))
+      continue;
     for (const auto& [key, value] : one.report.metrics) means[key].add(value);
   }
+  std::ranges::copy(screening.guests, std::back_inserter(record.contributors));
   for (const auto& [key, mean] : means) record.metrics[key] = mean.value;
   return record;
-}
-
-std::optional<std::string> difference(const Spec& own, const Spec& run) {
-  const auto [mine, theirs] = std::ranges::mismatch(own, run);
-  if (mine == own.end() && theirs == run.end()) return std::nullopt;
-  if (mine == own.end())
-    return fmt::format("the run has {}, and this peer does not", theirs->first);
-  if (theirs == run.end())
-    return fmt::format("this peer has {}, and the run does not", mine->first);
-  if (mine->first != theirs->first) {
-    return fmt::format("this peer has {} where the run has {}", mine->first, theirs->first);
-  }
-  return fmt::format("{} is {} on this peer and {} in the run", mine->first, mine->second,
-                     theirs->second);
 }
 
 }  // namespace libatoll::coordinator

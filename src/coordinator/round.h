@@ -62,12 +62,11 @@ class Round {
  private:
   Participant* choose_donor();
 
+  Screening screening_;
+  Epoch screened_in_ = 0;
   std::map<PeerId, std::size_t> places_;
   mutable std::size_t voted_up_to_ = 0;  // Where agreed() last stopped, in epoch `counted_in_`.
   mutable Epoch counted_in_ = 0;
 };
-
-/// Names the first difference, or gives nothing if there is none.
-std::optional<std::string> difference(const Spec& own, const Spec& run);
 
 }  // namespace libatoll::coordinator

@@ -306,6 +306,7 @@ void Run::open_round(const std::vector<PeerId>& entrants) {
     left_out_.erase(id);
     followers_.erase(id);
     pacer_.note(id, report(id));
+    guest_room_ = report(id).guest_room;
     roster_.at(id).entry->report.spec.clear();
     participants.push_back({id, roster_.name(id), report(id), holds_state(id)});
   }

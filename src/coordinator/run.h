@@ -22,6 +22,9 @@ class Run {
   bool open() const { return round_ != nullptr; }
   bool has_member(PeerId id) const { return progress_.members.contains(id); }
   bool has_follower(PeerId id) const { return followers_.contains(id); }
+  const Spec& spec() const { return spec_; }
+  /// How many guests its defense withstands, once a round has said so.
+  std::optional<std::size_t> guest_room() const { return guest_room_; }
   bool is_through_with(PeerId id) const;
   /// Whether a peer that asks to train means this run, if it means no earlier one.
   bool takes(PeerId id) const;
@@ -91,6 +94,7 @@ class Run {
   Output& output_;
 
   Spec spec_;
+  std::optional<std::size_t> guest_room_;
   Pacer pacer_;
   std::set<PeerId> followers_;
   std::map<PeerId, std::pair<std::string, std::string>> left_out_;  // With name and reason.

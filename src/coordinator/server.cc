@@ -1,9 +1,10 @@
 #include "coordinator/server.h"
 
-#include <openssl/crypto.h>
+#include <ctime>
 
 #include "atoll/error.h"
 #include "base/log.h"
+#include "coordinator/grants.h"
 
 namespace libatoll::coordinator {
 namespace {
@@ -14,13 +15,20 @@ constexpr std::size_t kMostStrangers = 1024;
 // Peers give up a coordinator that has been silent for 0.7 of the silence at the soonest.
 constexpr double kShareOfSilenceAsleep = 0.6;
 
-bool same_secret(const std::string& a, const std::string& b) {
-  return a.size() == b.size() && CRYPTO_memcmp(a.data(), b.data(), a.size()) == 0;
-}
+// Of what a guest has not read.
+constexpr std::size_t kMostUnsentToAGuest = 1 << 20;
+constexpr const char* kLaunchNonce = "0";
 
 net::Frame frame_of(const ToPeer& message) { return net::Frame::of_text(encode(message)); }
 
 }  // namespace
+
+bool Server::Allowance::spend(net::Duration now) {
+  left = std::min(most, left + per_second * net::seconds(now - std::exchange(counted, now)));
+  if (left < 1) return false;
+  left -= 1;
+  return true;
+}
 
 Server::Server(net::Env& env, ServerOptions options)
     : env_(env),
@@ -32,6 +40,7 @@ Server::Server(net::Env& env, ServerOptions options)
   if (!ledger) ledger = Ledger{.run_id = env_.random_hex(8)};
   if (!options_.names.empty()) {
     ledger->slots.clear();
+    for (const std::string& name : options_.names) ledger->holders.erase(name);
     ledger->present.clear();  // The peers of an earlier launch ended with it.
   }
   for (int slot = 0; const std::string& name : options_.names) ledger->slots[name] = slot++;
@@ -48,6 +57,9 @@ Server::Server(net::Env& env, ServerOptions options)
   const bool still_valid = earlier && earlier->fingerprint == invite_.fingerprint;
   invite_.secret = still_valid ? earlier->secret : env_.random_hex(16);
 
+  if (!still_valid) ledger->closed.clear();
+  for (const std::string& name : options_.settings.guests)
+    claim_name(*ledger, name, *read_grant(guest_invite().secret, invite_));
   own_addresses_ = invite_.addresses.size();
 
   store_.save(*seat);
@@ -55,6 +67,10 @@ Server::Server(net::Env& env, ServerOptions options)
   if (options_.shelf) Store(folder_shelf(env_, options_.folder)).save(invite_);
   start_machine(*std::move(ledger));
   watch_clock();
+}
+
+Invite Server::guest_invite() const {
+  return derive_invite(invite_, {.guest = true}, kLaunchNonce);
 }
 
 void Server::start_machine(Ledger ledger) {
@@ -137,6 +153,10 @@ void Server::receive(Call call, const net::Frame& frame) {
                  net::from_seconds(options_.settings.silence));
     return when_idle(std::exchange(on_idle_, nullptr));
   }
+  if (auto& messages = connections_.at(call).messages; messages && !messages->spend(env_.now())) {
+    log::warning("dropped a guest that floods the coordinator");
+    return send_last(call, removal("it floods the coordinator", Failure::refused));
+  }
   FromPeer message;
   try {
     message = decode_from_peer(frame.text());
@@ -152,21 +172,28 @@ void Server::receive(Call call, const net::Frame& frame) {
 
 void Server::greet(Call call, Hello hello) {
   std::string refusal;
+  const std::optional<Grant> grant = read_grant(hello.secret, invite_);
   if (hello.version != kProtocolVersion) {
     refusal = fmt::format(
         "this peer speaks protocol version {} and the coordinator version {}; install the same "
         "version of Atoll on both",
         hello.version, kProtocolVersion);
-  } else if (!same_secret(hello.secret, invite_.secret)) {
+  } else if (!grant) {
     refusal =
         "the coordinator does not accept this invite: it is wrong or was revoked. Ask for "
         "the current one";
+  } else if (grant->expires != 0 && std::time(nullptr) >= grant->expires && hello.resumes == 0) {
+    refusal = "this invite has expired. Ask for a new one";
   }
   if (!refusal.empty()) {
     log::info("refused a connection: {}", refusal);
     return send_last(call, {0, Failure::refused, refusal});
   }
 
+  hello.grant = *grant;
+  if (hello.name.empty()) hello.name = grant->name;
+  if (grant->guest && !guest_arrivals_.spend(env_.now()))
+    return send_last(call, removal("too many guests are connecting at once"));
   hello.contact.fingerprint = connections_.at(call).channel->fingerprint();
   const std::string& key = hello.contact.fingerprint;
   PeerId id = machine_->expects(key);
@@ -185,9 +212,11 @@ void Server::greet(Call call, Hello hello) {
   connection.peer = id;
   connection.deadline.reset();
   calls_[id] = call;
-  relay_.admit(key);
+  grant->guest ? relay_.admit_guest(key) : relay_.admit(key);
+  if (grant->guest) connection.messages = {32, 2};
   strangers_.erase(call);
-  connection.channel->set_limits({kMaxMessageBytes, net::from_seconds(options_.settings.silence)});
+  connection.channel->set_limits({grant->guest ? kMaxHelloBytes : kMaxMessageBytes,
+                                  net::from_seconds(options_.settings.silence)});
   if (options_.shelf) send_addresses(call);
   carry_out(machine_->on_message(id, std::move(hello)));
 }
@@ -260,7 +289,11 @@ void Server::announce(const Output& output) {
       if (found == calls_.end()) continue;
       net::Frame frame = net::Frame::of_text(text);
       frame.header().sequence = ticket;
-      connections_.at(found->second).channel->send(std::move(frame));
+      const Connection& connection = connections_.at(found->second);
+      net::Channel& channel = *connection.channel;
+      if (connection.messages && channel.blocked() && channel.queued() > kMostUnsentToAGuest)
+        channel.finish();
+      channel.send(std::move(frame));
     }
   }
   for (const PeerId id : output.disconnect) {

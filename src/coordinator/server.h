@@ -38,6 +38,8 @@ class Server {
   Server(net::Env& env, ServerOptions options);
 
   const Invite& invite() const { return invite_; }
+  /// For the guests that the settings name.
+  Invite guest_invite() const;
   std::string invite_path() const { return options_.folder + '/' + kInviteFile; }
   const Ledger& ledger() const { return machine_->ledger(); }
 
@@ -50,10 +52,20 @@ class Server {
  private:
   // Connections are numbered as they come.
   using Call = std::uint64_t;
+  // A token bucket.
+  struct Allowance {
+    bool spend(net::Duration now);
+
+    double most;
+    double per_second;
+    double left = most;
+    net::Duration counted{};
+  };
   struct Connection {
     std::shared_ptr<net::Channel> channel;
     std::unique_ptr<net::Pending> deadline;  // Set until it has shown a valid invite.
     PeerId peer = 0;                         // Set from then on.
+    std::optional<Allowance> messages;       // A guest's.
   };
 
   void start_machine(Ledger ledger);
@@ -85,6 +97,7 @@ class Server {
   std::map<PeerId, Call> calls_;
   std::set<Call> strangers_;
   Call last_call_ = 0;
+  Allowance guest_arrivals_{2.0 * kMostGuests, 20};
   Relay relay_{env_};
 
   std::vector<Output> unstored_;  // One write serves all events that came together.

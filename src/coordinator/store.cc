@@ -16,7 +16,7 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Progress, run, generation, round, step, curso
                                    lockstep, members, released, dropped, refused, newest_at_finish,
                                    last, survivors)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Ledger, run_id, starts, epoch_limit, slots, view, present, halts,
-                                   block, runs)
+                                   block, runs, holders, banned, closed)
 
 namespace {
 

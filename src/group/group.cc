@@ -75,8 +75,9 @@ Group::Group(std::shared_ptr<Session> session, std::shared_ptr<Team> team)
   if (!team_) team_ = session_->everyone();
 }
 
-int Group::rank() const { return team_->rank; }
-int Group::size() const { return team_->size; }
+int Group::rank() const { return is_guest() ? -1 : team_->rank.load(); }
+int Group::size() const { return is_guest() ? 0 : team_->size.load(); }
+bool Group::is_guest() const { return session_->is_guest(); }
 int Group::local_rank() const { return team_->local_rank; }
 int Group::local_size() const { return team_->local_size; }
 const std::string& Group::name() const { return session_->self().name; }
@@ -166,6 +167,7 @@ void Group::run_atomic(const std::function<void()>& block) {
 
 void Group::heal() {
   require_whole("heal");
+  session_->require_owner();
   const Session::Turn turn(*session_);
   if (in_atomic())
     throw Error("heal() cannot be called inside an atomic block, which heals by itself");

@@ -106,6 +106,11 @@ bool Mailbox::receive(PeerId id, Correspondent& peer, bool dig) {
   return frames > 0;
 }
 
+Listening::Listening(Mailbox& mailbox, Errand* errand)
+    : mailbox_(mailbox), earlier_(mailbox.set_errand(errand)) {}
+
+Listening::~Listening() { mailbox_.set_errand(earlier_); }
+
 void Mailbox::take(PeerId from, const net::Header& header, const std::byte* payload) {
   if (header.kind == net::Kind::state) {
     const std::lock_guard lock(errand_mutex_);

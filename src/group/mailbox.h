@@ -9,6 +9,7 @@
 
 namespace libatoll {
 
+class Mailbox;
 class Session;
 
 /// Frames of a run's state, which travel beside all else as messages do.
@@ -21,6 +22,19 @@ class Errand {
 
  protected:
   ~Errand() = default;
+};
+
+/// Makes an errand the mailbox's for as long as it lives.
+class Listening {
+ public:
+  Listening(Mailbox& mailbox, Errand* errand);
+  ~Listening();
+  Listening(const Listening&) = delete;
+  Listening& operator=(const Listening&) = delete;
+
+ private:
+  Mailbox& mailbox_;
+  Errand* earlier_;
 };
 
 /// A peer's sends and receives. They advance whenever the session is driven, whatever for.

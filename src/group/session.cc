@@ -145,6 +145,14 @@ void Session::take(ToPeer message) {
                      halts_.push_back(std::move(halt));
                  },
                  [&](Followers& followers) { followers_ = std::move(followers.peers); },
+                 [&](Guests& guests) {
+                   guests_ = std::move(guests.members);
+                   ++guests_version_;
+                 },
+                 [&](Bulletin& news) {
+                   bulletin_ = std::move(news.commit);
+                   slots_ = news.slots;
+                 },
                  [](Notice& notice) { log::warning("{}", notice.text); },
                  [&](Dismissal& dismissal) {
                    if (dismissal.ticket == 0) removal_ = dismissal;
@@ -273,9 +281,9 @@ Session::Decision Session::await_decision() {
   return *std::exchange(decision_, std::nullopt);
 }
 
-void Session::vote(Epoch epoch, Outcome outcome, std::string reason) {
+void Session::vote(Epoch epoch, Outcome outcome, std::string reason, Screening screening) {
   poll();
-  line_->send(Vote{epoch, outcome, std::move(reason), position()});
+  line_->send(Vote{epoch, outcome, std::move(reason), position(), std::move(screening)});
 }
 
 void Session::withdraw(int run) {

@@ -68,7 +68,7 @@ class Removed : public Error {
 class Session {
  public:
   using Decision = std::variant<coordinator::Begin, coordinator::Commit, coordinator::Dismissal,
-                                coordinator::Behind>;
+                                coordinator::Behind, coordinator::Lodging>;
 
   static constexpr net::Duration kInterruptPeriod = std::chrono::milliseconds(100);
 
@@ -167,6 +167,8 @@ class Session {
   void await_view();
   /// Outside the view: waits for a link to each member, so that no round fails for want of one.
   void await_links();
+  /// Throws Refused for a guest.
+  void require_owner() const;
   /// Throws if this peer is outside the view.
   void require_membership() const;
   /// The same, after it has adopted the newest.
@@ -191,14 +193,30 @@ class Session {
   bool has_decision() const { return decision_.has_value(); }
   /// The newest decision on the open request. Adopts the view that came with it.
   Decision await_decision();
-  void vote(coordinator::Epoch epoch, coordinator::Outcome outcome, std::string reason = {});
+  void vote(coordinator::Epoch epoch, coordinator::Outcome outcome, std::string reason = {},
+            coordinator::Screening screening = {});
   /// Takes back any open request, and drops out of `run` unless it is -1.
   void withdraw(int run = -1);
   [[noreturn]] static void raise(const coordinator::Dismissal& dismissal);
 
   /// Whether a round waits for this peer's next step, or it is out of the run. Very cheap.
-  bool called_in() const { return called_in_ || left_ || line_->closed(); }
+  bool called_in() const { return called_in_ || is_out(); }
+  bool is_out() const { return left_ || line_->closed(); }
   const std::vector<coordinator::PeerId>& followers() const { return followers_; }
+
+  // Guests and their hosts.
+
+  bool is_guest() const { return welcome_.guest; }
+  /// This owner's, and a number that changes with them.
+  const std::vector<coordinator::Member>& guests() const { return guests_; }
+  std::uint64_t guests_version() const { return guests_version_; }
+  void tell(coordinator::FromPeer message) { line_->send(std::move(message)); }
+  /// For a guest: the newest commit that it has not taken yet.
+  std::optional<coordinator::Commit> take_bulletin() { return std::exchange(bulletin_, {}); }
+  /// Whether its update from that round is wanted now, or is too late. Very cheap.
+  bool is_due(std::int64_t round) const { return due_ >= round; }
+  /// A guest is never in a view, so it says itself when it is back in the run.
+  void note_admission() { outside_since_.reset(); }
 
   /// A peer is in one run at a time.
   std::atomic<bool> in_run = false;
@@ -266,6 +284,13 @@ class Session {
   std::atomic<bool> called_in_ = false;
   std::vector<coordinator::PeerId> followers_;
   std::optional<net::Duration> outside_since_;
+
+  std::vector<coordinator::Member> guests_;
+  std::uint64_t guests_version_ = 0;
+  std::optional<coordinator::Commit> bulletin_;
+  std::atomic<std::int64_t> due_ = -1;
+  bool has_followers_ = false;  // These two are the loop's.
+  bool has_guests_ = false;
 };
 
 }  // namespace libatoll

@@ -110,7 +110,16 @@ void Session::require_view() {
   require_membership();
 }
 
+void Session::require_owner() const {
+  if (is_guest()) {
+    throw Refused(
+        "this peer is a guest, which has no rank and no part in collectives or data parallel. It "
+        "can train with DiLoCo");
+  }
+}
+
 void Session::require_membership() const {
+  require_owner();
   if (view_.epoch == 0) {
     throw Error(was_in_view_
                     ? "this peer is out of the view, since its atomic block failed or it was "

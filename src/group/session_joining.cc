@@ -36,13 +36,23 @@ void Session::connect(std::optional<int> former_slot) {
 // On the loop, for what cannot wait until this peer's own thread comes by.
 void Session::observe(const ToPeer& message) {
   engine_->observe(message);
-  if (std::holds_alternative<CallIn>(message)) called_in_ = true;
+  if (const auto* call = std::get_if<CallIn>(&message)) {
+    called_in_ = true;
+    due_ = std::max<std::int64_t>(due_, call->round);
+  }
+  if (const auto* news = std::get_if<Bulletin>(&message)) {
+    const std::int64_t round = news->commit.record.number;
+    due_ = std::max<std::int64_t>(due_, news->commit.released ? round : round - 1);
+  }
   if (std::holds_alternative<Commit>(message) && std::get<Commit>(message).run >= 0)
     called_in_ = false;
-  if (const auto* followers = std::get_if<Followers>(&message)) {
-    mailbox_.errand_is_due = !followers->peers.empty();
-    if (mailbox_.busy()) dispatcher_.wake();
-  }
+  const auto* followers = std::get_if<Followers>(&message);
+  const auto* guests = std::get_if<Guests>(&message);
+  if (followers != nullptr) has_followers_ = !followers->peers.empty();
+  if (guests != nullptr) has_guests_ = !guests->members.empty();
+  if (followers == nullptr && guests == nullptr) return;
+  mailbox_.errand_is_due = has_followers_ || has_guests_;
+  if (mailbox_.busy()) dispatcher_.wake();
 }
 
 void Session::forget_all() {
@@ -63,6 +73,11 @@ void Session::forget_all() {
   decision_.reset();
   withdrawal_ = 0;
   called_in_ = false;
+  guests_.clear();
+  ++guests_version_;
+  bulletin_.reset();
+  due_ = -1;
+  mailbox_.errand_is_due = has_followers_ = has_guests_ = false;
 }
 
 void Session::rejoin() {
@@ -88,6 +103,7 @@ void Session::rejoin() {
 
     env_->stop();
     options_.invite = static_cast<Client&>(*line_).invite();
+    if (is_guest()) options_.name = welcome_.name;
     forget_all();
     removal_->failure = Failure::error;  // It stands for good if the next line throws.
     connect(slot);

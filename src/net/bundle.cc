@@ -206,7 +206,7 @@ void Bundle::on_closed(Lane& lane, const std::string& reason) {
 }
 
 void Bundle::close(const std::string& reason) {
-  closed_ = true;
+  if (std::exchange(closed_, true)) return;
   writable_.clear();
   for (Lane& lane : lanes_) lane.channel->close();
   handlers_.closed(reason);

@@ -31,6 +31,7 @@ class Bundle final : public Conduit, public std::enable_shared_from_this<Bundle>
   void send(std::vector<Frame> frames) override;
   void resume() override;
   void finish() override;
+  void close(const std::string& reason) override;
 
  private:
   struct Lane {
@@ -52,7 +53,6 @@ class Bundle final : public Conduit, public std::enable_shared_from_this<Bundle>
   void deliver();
   void assemble(Frame frame);
   void on_closed(Lane& lane, const std::string& reason);
-  void close(const std::string& reason);
 
   Env& env_;
   std::shared_ptr<FramePool> pool_;

@@ -32,6 +32,8 @@ class Conduit {
   void pause() { paused_ = true; }
   virtual void resume() = 0;
   virtual void finish() = 0;
+  /// At once, whatever is unsent. The `closed` handler runs, unless it has.
+  virtual void close(const std::string& reason) = 0;
 
  protected:
   Handlers handlers_;

@@ -31,7 +31,7 @@ class Tether final : public Conduit, public std::enable_shared_from_this<Tether>
   bool carried() const { return carrier_ != nullptr; }
   /// Sends a text frame to the other keeper. It is lost if the carrier is.
   void note(Frame frame);
-  void close(const std::string& reason);
+  void close(const std::string& reason) override;
 
   void send(std::vector<Frame> frames) override;
   void resume() override;

@@ -1,3 +1,4 @@
 target_sources(atoll PRIVATE
-  buckets.cc buffers.cc data_parallel.cc diloco.cc donor.cc follower.cc frozen.cc handover.cc
-  member.cc run.cc saver.cc shared_model.cc tensors.cc termination.cc updates.cc)
+  buckets.cc buffers.cc data_parallel.cc defense.cc diloco.cc donor.cc flat.cc follower.cc frozen.cc
+  handover.cc host.cc member.cc panel.cc panel_shards.cc panel_zeno.cc probe.cc run.cc saver.cc
+  shared_model.cc spool.cc tensors.cc termination.cc updates.cc visit.cc)

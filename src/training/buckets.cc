@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <set>
 
 #include "kernels/device.h"
 #include "kernels/reduce.h"
@@ -129,11 +130,39 @@ std::optional<Call> Buckets::next(bool end) {
             .options = {.compression = compression_}};
   for (const std::uint32_t index : indices) {
     call.in.push_back(slots_[index].gradient->values);
-    call.out.push_back(call.in.back());
-    void* const room = slots_[index].gradient->mean;
-    call.out.back().data = room != nullptr ? room : means() + slots_[index].offset;
+    call.out.push_back(mean_of(slots_[index]));
   }
   return call;
+}
+
+TensorView Buckets::mean_of(const Slot& slot) {
+  TensorView mean = slot.gradient->values;
+  mean.data = slot.gradient->mean != nullptr ? slot.gradient->mean : means() + slot.offset;
+  return mean;
+}
+
+void Buckets::await_gradients() const {
+  std::set<void*> streams;
+  for (const Slot& slot : slots_) {
+    const Place& place = slot.gradient->values.place;
+    if (streams.insert(place.stream).second) kernels::record(place)->wait();
+  }
+}
+
+std::vector<TensorView> Buckets::dense() const {
+  std::vector<TensorView> views;
+  for (const Slot& slot : slots_) {
+    if (!slot.sparse) views.push_back(slot.gradient->values);
+  }
+  return views;
+}
+
+std::vector<TensorView> Buckets::dense_means() {
+  std::vector<TensorView> views;
+  for (const Slot& slot : slots_) {
+    if (!slot.sparse) views.push_back(mean_of(slot));
+  }
+  return views;
 }
 
 std::vector<std::uint32_t> Buckets::unused() const {

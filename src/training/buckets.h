@@ -39,6 +39,11 @@ class Buckets {
   std::vector<std::uint32_t> unused() const;
   /// The dense tensors, as their gradients came.
   std::vector<std::uint32_t> order_seen() const;
+  /// Waits for the streams that write the gradients.
+  void await_gradients() const;
+  /// The dense gradients in the model's order, and the places of their means.
+  std::vector<TensorView> dense() const;
+  std::vector<TensorView> dense_means();
   /// The sparse gradients: the rows and the values of each. Without any rows, unless `contributes`.
   std::vector<TensorView> sparse(bool contributes) const;
 
@@ -63,6 +68,7 @@ class Buckets {
 
   void check(std::size_t index, const Gradient& gradient) const;
   std::byte* means();
+  TensorView mean_of(const Slot& slot);
 
   const Tensors& tensors_;
   const Compression compression_;

@@ -30,6 +30,11 @@ class Buffers {
   void swap_in();
   void swap_out() { write(std::exchange(local_, {})); }
 
+  /// Gives the buffers the values that collect() read.
+  void put_back() {
+    if (!local_.empty()) write(local_);
+  }
+
   /// Reads the buffers for a round, and gives those that differ from the shared copy.
   std::vector<std::uint32_t> collect();
   /// Whether the values that changed are finite. One that always was infinite is a constant.

@@ -14,6 +14,7 @@
 #include "group/collectives.h"
 #include "training/buckets.h"
 #include "training/buffers.h"
+#include "training/defense.h"
 #include "training/handover.h"
 #include "training/member.h"
 
@@ -26,6 +27,9 @@ namespace {
 
 using namespace coordinator;
 using training::Ballot;
+
+constexpr const char* kBadGradients =
+    "its gradients hold NaN or infinity, or are too large to add up";
 
 // Replicas are compared early, when a loop's mistakes show, and then seldom.
 bool is_checked(std::int64_t age) { return age == 1 || age == 4 || age == 32 || age % 256 == 0; }
@@ -43,7 +47,12 @@ class DataParallel::Stepper final : public training::Member {
         run_(run),
         options_(std::move(options)),
         tensors_(std::move(model)),
-        buckets_(std::in_place, tensors_, options_) {
+        buckets_(std::in_place, tensors_, options_),
+        defense_(training::Defense::of(options_.defense, options_.weight, std::nullopt)) {
+    session_.require_owner();
+    if ((defense_ || options_.transform) && !options_.sparse.empty()) {
+      throw std::invalid_argument("a defense or a transform takes only dense gradients");
+    }
     capture_buffers();
   }
 
@@ -71,7 +80,7 @@ class DataParallel::Stepper final : public training::Member {
     const bool first = !buckets_->any_given();
     spoiled_ |= !buckets_->add(index, std::move(gradient));
     if (first) open_step();
-    send_buckets(false);
+    if (!defense_ && !options_.transform) send_buckets(false);
   }
 
   Averaged average(const std::string& settings, const std::function<void(const Arrival&)>& sparse) {
@@ -83,7 +92,12 @@ class DataParallel::Stepper final : public training::Member {
     const ScopedValue allocator(allocate_sparse_, &sparse);
     const net::Duration start = session_.env().now();
     try {
-      send_buckets(true);
+      if (defense_ || options_.transform) buckets_->await_gradients();
+      if (options_.transform) {
+        training::transform_update(options_.transform, {buckets_->dense(), Compression::none}, {},
+                                   session_.pool());
+      }
+      if (!defense_) send_buckets(true);
       if (!options_.sparse.empty()) {
         run_ahead([this](Wire& wire) { return gather_sparse(wire, lineup_.weights); });
       }
@@ -146,7 +160,8 @@ class DataParallel::Stepper final : public training::Member {
  private:
   Spec spec() const {
     Spec spec{{"the strategy", "DataParallel"},
-              {"compression", std::string(to_string(options_.compression))}};
+              {"compression", std::string(to_string(options_.compression))},
+              {"defense", training::Defense::describe(options_.defense)}};
     tensors_.describe(spec);
     spec.insert(spec.end(), {{"bucket_bytes", fmt::to_string(buckets_->bucket_bytes())},
                              {"sparse", fmt::format("[{}]", fmt::join(options_.sparse, ", "))}});
@@ -207,7 +222,7 @@ class DataParallel::Stepper final : public training::Member {
   void open_step() {
     changed_ = buffers_.collect();
     spoiled_ |= !std::ranges::includes(lineup_.buffers, changed_);
-    if (lineup_.buffers.empty()) return;
+    if (lineup_.buffers.empty() || defense_) return;
     run_ahead(
         [this](Wire& wire) { return average_buffers(wire, lineup_.buffers, lineup_.weights); });
   }
@@ -322,6 +337,7 @@ class DataParallel::Stepper final : public training::Member {
     }
     peak_ = 0;
     buffers_.forget_result();
+    if (defense_) return defend(wire, begin);
     raise_if(average_buffers(wire, begin.changed_buffers, begin.weights));
     buckets_->rewind();
     while (const auto call = buckets_->next(true))
@@ -331,7 +347,50 @@ class DataParallel::Stepper final : public training::Member {
         (options_.loss_is_scaled && options_.loss_is_scaled())) {
       return {};
     }
-    return {Outcome::rejected, "its gradients hold NaN or infinity, or are too large to add up"};
+    return {Outcome::rejected, kBadGradients};
+  }
+
+  Ballot defend(Wire& wire, const Begin& begin) {
+    const ScopedValue calling(in_callback_, true);
+    training::Flat flat(buckets_->dense(), options_.compression);
+    std::vector<float> values = flat.room();
+    training::Offers offers;
+    if (begin.weights[wire.rank()] > 0) {
+      std::byte* const own = defense_->own(flat);
+      for (std::size_t chunk = 0; chunk < flat.chunks(); ++chunk) {
+        flat.read(chunk, values.data());
+        watch(std::span{values}.first(flat.count(chunk)));
+        flat.encode(chunk, values.data(), own + flat.offset(chunk));
+      }
+      offers.updates.push_back(
+          {session_.self().name, session_.self().slot, false,
+           peak_is_safe(begin.weights) ? "" : kBadGradients,
+           [&flat, own](std::size_t chunk, std::byte*) { return own + flat.offset(chunk); }});
+    }
+    const training::Subject subject{[this] {
+                                      tensors_.locate();
+                                      return tensors_.with(Role::trained);
+                                    },
+                                    [this] { tensors_.written(); }};
+    auto [screening, has_result, owners] = defense_->run(wire, flat, std::move(offers), subject);
+    if (options_.defense.validation.loss) {
+      buffers_.rebind(tensors_.with(Role::buffer));
+      buffers_.put_back();
+    }
+    if (!has_result) return {.screening = std::move(screening)};
+
+    peak_ = 0;
+    in_place_ = false;
+    flat.bind(buckets_->dense_means());
+    for (std::size_t chunk = 0; chunk < flat.chunks(); ++chunk) {
+      flat.decode(chunk, defense_->result(flat, chunk), values.data());
+      watch(std::span{values}.first(flat.count(chunk)));
+      flat.write(chunk, values.data());
+    }
+    if (peak_ > (has_float16_ ? 65504 : std::numeric_limits<float>::max()))
+      return {Outcome::unsafe, "the defense's result holds NaN or infinity, or is too large"};
+    raise_if(average_buffers(wire, begin.changed_buffers, owners));
+    return {.screening = std::move(screening)};
   }
 
   Result round(const Report& report) {
@@ -347,13 +406,13 @@ class DataParallel::Stepper final : public training::Member {
 
   // A round that only admits newcomers is followed by another, in which they take this step too.
   Result commit_step(const std::string& settings) {
-    const bool whole = !spoiled_ && peak_is_safe(lineup_.weights) &&
+    const bool whole = !defense_ && !spoiled_ && peak_is_safe(lineup_.weights) &&
                        std::ranges::none_of(ahead_, [](auto& job) { return bool{job->error}; });
     ahead_.clear();
     Report step = report(false);
     step.has_work = true;
     step.cursor -= looping_ ? 1 : 0;
-    step.on_device = session_.devices().wanted(buckets_->place());
+    step.on_device = !defense_ && session_.devices().wanted(buckets_->place());
     std::ranges::set_union(lineup_.buffers, changed_, std::back_inserter(step.changed_buffers));
     step.lockstep = {
         .on = true,
@@ -422,6 +481,7 @@ class DataParallel::Stepper final : public training::Member {
   const bool has_float16_ =
       std::ranges::count(tensors_.with(Role::trained), DType::float16, &TensorView::dtype) > 0;
   std::optional<training::Buckets> buckets_;  // Freed on leaving.
+  std::optional<training::Defense> defense_;
   training::Buffers buffers_;
   Lineup lineup_;
   std::shared_ptr<Team> team_;  // Of its trainers.

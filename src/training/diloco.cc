@@ -2,14 +2,18 @@
 
 #include <fmt/format.h>
 
+#include <charconv>
 #include <cmath>
 
 #include "base/log.h"
 #include "base/scope.h"
+#include "robust/zeno.h"
 #include "training/donor.h"
 #include "training/follower.h"
+#include "training/host.h"
 #include "training/member.h"
 #include "training/shared_model.h"
+#include "training/visit.h"
 
 namespace libatoll {
 namespace {
@@ -19,6 +23,7 @@ using training::Ballot;
 using training::require;
 
 constexpr std::int64_t kWarmupSteps = 300;
+constexpr double kLeastGuestGrace = 1;
 
 DiLoCoOptions checked(DiLoCoOptions o) {
   require(o.sync_every >= 1, "sync_every must be at least 1", static_cast<double>(o.sync_every));
@@ -41,6 +46,14 @@ std::string describe(const Grace& grace) {
   return grace.seconds() ? fmt::format("{:g} s", *grace.seconds()) : "auto";
 }
 
+template <class Number>
+Number setting_of(const Spec& spec, const std::string& key) {
+  const std::string& text = std::ranges::find(spec, key, &Spec::value_type::first)->second;
+  Number number{};
+  std::from_chars(text.data(), text.data() + text.size(), number);
+  return number;
+}
+
 }  // namespace
 
 /// Counts a peer's steps, and makes every `sync_every`th a round.
@@ -51,17 +64,33 @@ class DiLoCo::Trainer final : public training::Member {
         run_(run),
         options_(checked(std::move(options))),
         warmup_(options_.outer_warmup.value_or((kWarmupSteps - 1) / options_.sync_every + 1)) {
+    if (session_.is_guest()) {
+      take_settings(visit_.emplace(session_).spec());
+    } else {
+      defense_ =
+          training::Defense::of(options_.defense, options_.weight, robust::zeno::kDefaultRate);
+    }
     const Session::Turn turn(session_);
     model_.emplace(std::move(model), options_, session_);
     holds_ = saver_.load(*model_).value_or(Standing{});
   }
 
-  void join() override { round(false); }
+  void join() override {
+    if (visit_) compare_models();
+    round(false);
+  }
 
   void step() {
     require_member();
     note_step();
-    if (++steps_ == options_.sync_every || session_.called_in()) round(false);
+    const bool called_in =
+        visit_ ? session_.is_due(holds_.round) || session_.is_out() : session_.called_in();
+    if (++steps_ == options_.sync_every || called_in) {
+      round(false);
+    } else if (host_ && host_->lead() >= seconds_left() && 4 * steps_ >= options_.sync_every) {
+      const Session::Turn turn(session_);
+      host_->call_early(seconds_left());
+    }
     heed_termination();
   }
 
@@ -74,6 +103,7 @@ class DiLoCo::Trainer final : public training::Member {
   void abandon() override {
     Member::abandon();
     donor_.reset();
+    host_.reset();
   }
 
   void swap_shared(bool in) {
@@ -81,7 +111,9 @@ class DiLoCo::Trainer final : public training::Member {
       throw Error(in ? "shared() cannot be nested" : "the shared model is not swapped in");
     const Session::Turn turn(session_);
     // Once the peer has left in good order, its tensors are the shared model.
-    if (model_) in ? model_->swap_in(!session_.followers().empty()) : model_->swap_out();
+    if (model_)
+      in ? model_->swap_in(!session_.followers().empty() || !session_.guests().empty())
+         : model_->swap_out();
     swapped_ = in;
   }
 
@@ -109,16 +141,68 @@ class DiLoCo::Trainer final : public training::Member {
               {"outer_warmup", fmt::to_string(warmup_)},
               {"compression", std::string(to_string(options_.compression))},
               {"quorum", options_.quorum ? fmt::to_string(*options_.quorum) : "half"},
-              {"grace", describe(options_.grace)}};
+              {"grace", describe(options_.grace)},
+              {"defense", training::Defense::describe(options_.defense)}};
     model_->describe(spec);
     return spec;
+  }
+
+  void take_settings(const Spec& run) {
+    if (run.empty()) return;
+    options_.sync_every = setting_of<std::int64_t>(run, "sync_every");
+    options_.outer_lr = setting_of<double>(run, "outer_lr");
+    options_.outer_momentum = setting_of<double>(run, "outer_momentum");
+    options_.compression =
+        parse_compression(std::ranges::find(run, "compression", &Spec::value_type::first)->second);
+  }
+
+  void compare_models() const {
+    Spec own;
+    model_->describe(own);
+    Spec theirs = visit_->spec();
+    if (theirs.empty()) return;
+    theirs.erase(theirs.begin(), theirs.begin() + std::ssize(spec()) - std::ssize(own));
+    if (const auto why = difference(own, theirs)) {
+      throw Mismatch(
+          log::printable(fmt::format("{} cannot join the run: {}", session_.self().name, *why)));
+    }
+  }
+
+  // A guest's calls come early only in a run that does not wait for every peer.
+  double seconds_left() const {
+    if (!options_.grace.limited()) return std::numeric_limits<double>::infinity();
+    return step_seconds_ * static_cast<double>(options_.sync_every - steps_);
+  }
+
+  // Guests get less time than owners do, since any of them could take it in every round.
+  training::Host::Timing guests_timing() const {
+    const double round = step_seconds_ * static_cast<double>(options_.sync_every);
+    if (!options_.grace.limited()) return {round, std::max(session_.self().silence, round), false};
+    const double usual = std::max(kLeastGuestGrace, round / 4);
+    return {round, std::min(usual, options_.grace.seconds().value_or(usual))};
+  }
+
+  // A plain loop cannot be ended with the run, so its steps after that are only dropped.
+  Result persist(Report& report) override {
+    if (!visit_) return Member::persist(report);
+    const bool brings_work = report.has_work && !training::Termination::requested();
+    Result result;
+    result.commit =
+        visit_->attend(*model_, holds_, brings_work, outer_step(false), result.own_update_bad);
+    Commit& commit = result.commit;
+    commit.counted = state_ == State::member && commit.record.number != record_.number;
+    commit.released = report.leaving || commit.epoch == 0 || (commit.released && has_loop_);
+    if (commit.released) session_.withdraw(commit.run);
+    result.bytes_sent = visit_->take_bytes_sent();
+    return result;
   }
 
   Report standing(bool leaving) {
     const bool joining = state_ == State::joining;
     if (!joining) model_->locate();  // This may log.
     Report report = Member::report(leaving);
-    report.on_device = model_->wants_nccl();
+    report.on_device = !defense_ && model_->wants_nccl();
+    if (defense_) report.guest_room = defense_->guests_beside(session_.view().members.size());
     if (steps_ > 0)
       step_seconds_ =
           net::seconds(session_.env().now() - committed_at_) / static_cast<double>(steps_);
@@ -128,6 +212,8 @@ class DiLoCo::Trainer final : public training::Member {
     if (leaving || saver_.due()) model_->verify();
     report.urgent = leaving && report.stopped &&
                     (options_.grace.limited() || training::Termination::requested());
+    if (options_.transform && (steps_ > 0 || model_->parameters_moved()))
+      model_->transform(options_.transform);
     report.changed_buffers = model_->collect();
     report.has_work = steps_ > 0 || !report.changed_buffers.empty() || model_->parameters_moved();
     report.full = steps_ == options_.sync_every;
@@ -167,7 +253,14 @@ class DiLoCo::Trainer final : public training::Member {
   // Momentum sized for a whole round would carry a short one too far.
   Ballot attempt(Wire& wire, const Begin& begin) override {
     if (std::ranges::count(begin.fetchers, session_.self().id) > 0) follower_.reset();
-    return model_->attempt(wire, begin, outer_step(!begin.full || begin.number <= warmup_));
+    const kernels::OuterStep step = outer_step(!begin.full || begin.number <= warmup_);
+    if (!defense_) return model_->attempt(wire, begin, step, nullptr);
+    const ScopedValue calling(in_callback_, true);
+    const training::SharedModel::Guard guard{*defense_, [&](training::Offers& offers) {
+                                               if (host_)
+                                                 host_->collect(wire, guests_timing(), offers);
+                                             }};
+    return model_->attempt(wire, begin, step, &guard);
   }
 
   void catch_up(const Behind& behind) override {
@@ -195,9 +288,12 @@ class DiLoCo::Trainer final : public training::Member {
     committed_at_ = session_.env().now();
     follower_.reset();
     if (state_ != State::member) {
+      if (host_) host_->see_off();
       donor_.reset();
-    } else if (!donor_) {
-      donor_.emplace(session_, *model_, holds_.round);
+      host_.reset();
+    } else if (!donor_ && !visit_) {
+      if (defense_) host_.emplace(session_, *model_, holds_.round);
+      donor_.emplace(session_, *model_, holds_.round, host_ ? &*host_ : nullptr);
     }
     if (result.own_update_bad) model_->repair();
   }
@@ -235,6 +331,9 @@ class DiLoCo::Trainer final : public training::Member {
   DiLoCoOptions options_;
   std::int64_t warmup_;
   std::optional<training::SharedModel> model_;  // Freed on leaving.
+  std::optional<training::Defense> defense_;
+  std::optional<training::Host> host_;          // While it is a member of a defended run.
+  std::optional<training::Visit> visit_;        // A guest's.
   std::optional<training::Donor> donor_;        // While it is a member.
   std::optional<training::Follower> follower_;  // While it catches up.
   net::Duration committed_at_{};

@@ -1,5 +1,6 @@
 #include "training/donor.h"
 
+#include "training/host.h"
 #include "training/pieces.h"
 
 namespace libatoll::training {
@@ -11,8 +12,8 @@ constexpr int kAnswersAtOnce = 4;
 
 }  // namespace
 
-Donor::Donor(Session& session, SharedModel& model, const std::int64_t& round)
-    : session_(session), model_(model), round_(round) {
+Donor::Donor(Session& session, SharedModel& model, const std::int64_t& round, Host* host)
+    : session_(session), model_(model), round_(round), host_(host) {
   session_.mailbox().set_errand(this);
 }
 
@@ -30,13 +31,14 @@ void Donor::take(coordinator::PeerId from, const net::Header& header, std::span<
 }
 
 bool Donor::pump(bool dig) {
-  bool any = false;
+  bool any = host_ != nullptr && host_->pump();
   for (const coordinator::PeerId id : session_.followers()) {
     Port* const port = session_.port(id);
     if (port == nullptr) continue;
     std::deque<net::Header>& open = questions_[id];
     while (open.size() < kMostQuestions && port->deliver(session_.view().epoch, dig)) any = true;
-    for (int i = 0; i < kAnswersAtOnce && !open.empty() && answer(port->link(), open.front());
+    for (int i = 0;
+         i < kAnswersAtOnce && !open.empty() && answer(model_, round_, port->link(), open.front());
          ++i) {
       open.pop_front();
       any = true;
@@ -50,22 +52,21 @@ bool Donor::pump(bool dig) {
   return any;
 }
 
-// Gives false if there is no room, or if this peer has yet to hear of the round in question.
-bool Donor::answer(engines::Link& link, const net::Header& question) {
+bool answer(SharedModel& model, std::int64_t round, engines::Link& link,
+            const net::Header& question) {
   using Kind = SharedModel::Applied::Kind;
-  kernels::Replica& replica = model_.replica();
+  kernels::Replica& replica = model.replica();
   const auto from = static_cast<std::int64_t>(question.epoch);
   const bool wants_result = question.sequence == static_cast<std::uint64_t>(Says::wants_result);
   const std::int64_t needs = from + (wants_result ? 1 : 0);
-  std::byte* const room = round_ < needs ? nullptr : link.reserve(net::kChunkBytes);
+  std::byte* const room = round < needs ? nullptr : link.reserve(net::kChunkBytes);
   if (room == nullptr) return false;
 
   const std::size_t index = question.part;
-  const SharedModel::Applied& applied = model_.applied();
-  if (round_ > needs || model_.spoiled() || (wants_result && applied.kind == Kind::gone) ||
+  const SharedModel::Applied& applied = model.applied();
+  if (round > needs || model.spoiled() || (wants_result && applied.kind == Kind::gone) ||
       index >= (wants_result ? replica.chunks() : count_pieces(replica))) {
-    link.send(state_header(wants_result ? Says::result_gone : Says::piece_gone, from, round_),
-              room);
+    link.send(state_header(wants_result ? Says::result_gone : Says::piece_gone, from, round), room);
   } else if (!wants_result) {
     const Piece piece(replica, index);
     replica.read_state(piece.shared, {room, piece.bytes});

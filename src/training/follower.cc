@@ -72,11 +72,7 @@ void Follower::catch_up(const coordinator::Behind& behind) {
   sources_.clear();
   for (const coordinator::PeerId id : behind.donors) sources_[id].heard = session_.env().now();
 
-  struct Listening {
-    ~Listening() { mailbox.set_errand(earlier); }
-    Mailbox& mailbox;
-    Errand* earlier;
-  } const listening{session_.mailbox(), session_.mailbox().set_errand(this)};
+  const Listening listening(session_.mailbox(), this);
   net::Duration last = session_.env().now();
   session_.drive(
       [&] {

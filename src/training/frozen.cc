@@ -66,13 +66,18 @@ void Frozen::fetch(Wire& wire, std::size_t donor) {
   const Outgoing own = Outgoing::of(donor, std::as_bytes(std::span{hashes_}));
   const Incoming theirs = Incoming::of(donor, std::as_writable_bytes(std::span{wanted}));
   transfer(wire, {&own, 1}, {&theirs, 1});
+  adopt(wanted, [&](std::size_t, std::span<std::byte> into) {
+    const Incoming incoming = Incoming::of(donor, into);
+    transfer(wire, {}, {&incoming, 1});
+  });
+}
 
+void Frozen::adopt(std::span<const std::uint64_t> wanted, const Fetch& fetch) {
   for (std::size_t i = 0; i < views_.size(); ++i) {
     if (wanted[i] == hashes_[i]) continue;
     // Whole or not at all, so that the hash stays true if the donor is lost halfway.
     std::vector<std::byte> values(views_[i].bytes());
-    const Incoming incoming = Incoming::of(donor, values);
-    transfer(wire, {}, {&incoming, 1});
+    fetch(i, values);
     kernels::copy(views_[i].place, bytes_of(views_[i]), values.data(), values.size());
     hashes_[i] = wanted[i];
   }

@@ -28,8 +28,8 @@ void share(Wire& wire, std::size_t donor, std::span<const std::size_t> fetchers,
   hand_out(wire, donor, fetchers, description);
 }
 
-void donate(Wire& wire, std::span<const std::size_t> fetchers, const DataParallelOptions& options) {
-  ExtraState state = options.save ? options.save() : ExtraState{};
+void donate(Wire& wire, std::span<const std::size_t> fetchers, const Tracked& object) {
+  ExtraState state = object.save ? object.save() : ExtraState{};
   auto description = description::encode({.in = state.arrays, .form = std::move(state.form)});
   share(wire, wire.rank(), fetchers, description);
   Contents contents(std::move(state.arrays), Compression::none);
@@ -39,13 +39,13 @@ void donate(Wire& wire, std::span<const std::size_t> fetchers, const DataParalle
   transfer.run(wire);
 }
 
-void fetch(Wire& wire, std::size_t donor, const DataParallelOptions& options) {
+void fetch(Wire& wire, std::size_t donor, const Tracked& object) {
   description::Bytes description;
   share(wire, donor, std::array{wire.rank()}, description);
   std::optional<Call> state = description::decode(description);
   wire.require(state.has_value(), donor);
-  if (options.allocate) {
-    options.allocate({.arrays = state->in, .form = state->form});
+  if (object.allocate) {
+    object.allocate({.arrays = state->in, .form = state->form});
   } else if (!state->in.empty()) {
     throw Mismatch(wire.name(donor) + " has state beside its model, and this peer takes none");
   }
@@ -54,7 +54,7 @@ void fetch(Wire& wire, std::size_t donor, const DataParallelOptions& options) {
   transfer.add(Incoming::of(donor, contents.parcel(), true));
   transfer.run(wire);
   contents.upload();
-  if (options.load) options.load();
+  if (object.load) object.load();
 }
 
 std::vector<std::size_t> fetchers_of(const Wire& wire, const coordinator::Begin& begin) {
@@ -69,19 +69,25 @@ std::uint64_t fingerprint_of(std::vector<TensorView> tensors) {
   return snapshot(std::move(tensors)).fingerprint();
 }
 
+void pass_on(Wire& wire, std::size_t source, std::span<const std::size_t> receivers,
+             const Tracked& object) {
+  wire.rank() == source ? donate(wire, receivers, object) : fetch(wire, source, object);
+}
+
 bool hand_over(Wire& wire, const coordinator::Begin& begin, const Tensors& tensors,
                const DataParallelOptions& options) {
   if (begin.fetchers.empty()) return false;
+  const Tracked rest{options.save, options.allocate, options.load};
   const std::size_t donor = wire.rank_of(begin.donor);
   if (wire.rank() != donor) {
     snapshot(tensors.all()).fetch(wire, donor);
     tensors.written();
-    fetch(wire, donor, options);
+    fetch(wire, donor, rest);
     return true;
   }
   const std::vector<std::size_t> fetchers = fetchers_of(wire, begin);
   snapshot(tensors.all()).donate(wire, fetchers);
-  donate(wire, fetchers, options);
+  donate(wire, fetchers, rest);
   return false;
 }
 

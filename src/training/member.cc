@@ -178,10 +178,10 @@ bool Member::decide(Result& result) {
     const Begin& begin = std::get<Begin>(decision);
     Wire wire(session_, begin);
     try {
-      auto [outcome, reason] = attempt(wire, begin);
-      result.own_update_bad |= outcome == Outcome::rejected;
+      auto [outcome, reason, screening, own_update_bad] = attempt(wire, begin);
+      result.own_update_bad |= own_update_bad || outcome == Outcome::rejected;
       if (outcome == Outcome::ok) voted_ = begin.epoch;
-      session_.vote(begin.epoch, outcome, std::move(reason));
+      session_.vote(begin.epoch, outcome, std::move(reason), std::move(screening));
     } catch (const DeviceLinks::Failed& failure) {
       session_.vote(begin.epoch, Outcome::retry);
       log::warning("{}", failure.what());
@@ -222,7 +222,11 @@ bool Member::accept(const Commit& commit) {
   leader_ = commit.leader == session_.self().id;
   for (const auto& [name, reason] : record_.rejected) {
     if (leader_ || name == session_.self().name) {
-      log::warning("round {} left out {}: {}", record_.number, name, reason);
+      // A low score is a defense's daily work, and a late guest is no news to the owners.
+      const bool is_news = !record_.scores.contains(name) &&
+                           (name == session_.self().name || !reason.starts_with("it was late"));
+      log::write(is_news ? log::Level::warning : log::Level::info,
+                 fmt::format("round {} left out {}: {}", record_.number, name, reason));
     }
   }
   return true;
@@ -232,8 +236,9 @@ void Member::record(const Result& result, double seconds) {
   if (!result.commit.counted) return;
   {
     const std::lock_guard lock(mutex_);
-    last_round_ = Round{record_.number,  record_.step, record_.contributors, record_.rejected,
-                        record_.metrics, seconds,      result.bytes_sent,    holds_.generation};
+    last_round_ = Round{record_.number,    record_.step,      record_.contributors,
+                        record_.rejected,  record_.metrics,   seconds,
+                        result.bytes_sent, holds_.generation, record_.scores};
   }
   empty_rounds_ = record_.contributors.empty() ? empty_rounds_ + 1 : 0;
   if (empty_rounds_ == 0) return;

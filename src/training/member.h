@@ -15,6 +15,8 @@ namespace libatoll::training {
 struct Ballot {
   coordinator::Outcome outcome = coordinator::Outcome::ok;
   std::string reason;
+  coordinator::Screening screening;
+  bool own_update_bad = false;  ///< Though the attempt went on without it.
 };
 
 /// A peer's place in a run, whatever the strategy: its loop, its metrics, and its way through a
@@ -53,6 +55,8 @@ class Member {
   coordinator::Report report(bool leaving);
   /// Goes on through restarts of the coordinator, and through this peer's own removal.
   Result agree(coordinator::Report report);
+  /// The part of that which talks to the others.
+  virtual Result persist(coordinator::Report& report);
   /// Why a report is sent, or sent again.
   enum class Occasion : std::uint8_t { first, again, rejoined };
   /// Adds to a report what may change until the commit.
@@ -86,7 +90,6 @@ class Member {
  private:
   friend class libatoll::Run;
 
-  Result persist(coordinator::Report& report);
   bool decide(Result& result);
   void stand_down();
   bool stopping() const { return stopped_ || Termination::requested(); }

@@ -15,6 +15,16 @@ enum class Says : std::uint8_t {
   // A follower.
   wants_piece,
   wants_result,  ///< A chunk of the result that leads to the next round.
+  // A guest, besides.
+  wants_summary,  ///< See SharedModel::summary() and ExtraPiece.
+  wants_frozen,
+  holds,
+  bad_update,
+  update,  ///< A chunk of its update from that round. These and `holds` get no answer.
+  // Its host.
+  summary,
+  frozen,
+  summary_gone,
   // A donor.
   piece,  ///< A range of the shared model, and then of the momentum unless that is all zeros.
   plain_result,
@@ -43,6 +53,23 @@ struct Piece {
   std::size_t shared;
   std::size_t momentum;
   std::size_t bytes;  ///< Of each.
+};
+
+/// A piece of the summary, or of a frozen tensor.
+struct ExtraPiece {
+  static ExtraPiece of(std::uint64_t part) { return {part >> 32, part & 0xffffffff}; }
+  static std::size_t count(std::size_t total) {
+    return (total + net::kChunkBytes - 1) / net::kChunkBytes;
+  }
+
+  std::uint64_t part() const { return tensor << 32 | index; }
+  std::size_t offset() const { return index * net::kChunkBytes; }
+  std::size_t bytes(std::size_t total) const {
+    return std::min(net::kChunkBytes, total - offset());
+  }
+
+  std::size_t tensor;
+  std::size_t index;
 };
 
 inline std::size_t count_pieces(const kernels::Replica& replica) {

@@ -4,9 +4,11 @@
 #include <array>
 #include <cstring>
 
+#include "base/bytes.h"
 #include "base/hash.h"
 #include "base/log.h"
 #include "group/transfer.h"
+#include "training/pieces.h"
 #include "training/updates.h"
 
 namespace libatoll::training {
@@ -17,6 +19,10 @@ using kernels::Verdict;
 
 constexpr const char* kNotFinite = "its update holds NaN or infinity";
 constexpr const char* kTooLarge = "its update is so large that the outer step would overflow";
+
+const char* describe_flaw(Verdict verdict) {
+  return verdict == Verdict::overflow ? kTooLarge : kNotFinite;
+}
 
 }  // namespace
 
@@ -29,7 +35,10 @@ std::span<const std::byte> read_piece(kernels::Replica& replica, std::size_t off
 }
 
 SharedModel::SharedModel(Model model, const DiLoCoOptions& options, Session& session)
-    : links_(session.devices()), tensors_(std::move(model)) {
+    : links_(session.devices()),
+      pool_(session.pool()),
+      compression_(options.compression),
+      tensors_(std::move(model)) {
   bind();
   auto residence = kernels::Residence::automatic;
   if (options.offload) {
@@ -40,6 +49,8 @@ SharedModel::SharedModel(Model model, const DiLoCoOptions& options, Session& ses
   }
   replica_ = kernels::make_replica(trained_, options.compression, session.pool(), residence);
   capture();
+  extra_pieces_ = ExtraPiece::count(summary().size());
+  for (const TensorView& view : frozen_.views()) extra_pieces_ += ExtraPiece::count(view.bytes());
 }
 
 void SharedModel::bind() {
@@ -125,25 +136,106 @@ bool SharedModel::transfer_state(Wire& wire, const coordinator::Begin& begin) {
   return true;
 }
 
+std::vector<std::byte> SharedModel::summary() {
+  std::vector<std::uint64_t> hashes = frozen_.hashes();
+  hashes.push_back(fingerprint());
+  const auto head = std::as_bytes(std::span{hashes});
+  std::vector<std::byte> bytes(head.size() + buffers_.state().size());
+  copy_bytes(bytes.data(), head);
+  copy_bytes(bytes.data() + head.size(), buffers_.state());
+  return bytes;
+}
+
+bool SharedModel::adopt(std::span<const std::byte> summary, const Frozen::Fetch& fetch) {
+  fetched_ = true;
+  std::vector<std::uint64_t> hashes(frozen_.hashes().size() + 1);
+  const auto head = std::as_writable_bytes(std::span{hashes});
+  copy_bytes(head.data(), summary.first(head.size()));
+  copy_bytes(buffers_.state().data(), summary.subspan(head.size()));
+  frozen_.adopt(hashes, fetch);
+  return fingerprint() == hashes.back();
+}
+
+ReadValues SharedModel::shared_values() {
+  return [this, flat = form()](std::size_t chunk, float* values) {
+    replica_->read_state(flat.first(chunk) * sizeof(float),
+                         std::as_writable_bytes(std::span{values, flat.count(chunk)}));
+  };
+}
+
+void SharedModel::transform(const Transform& transform) {
+  transform_update(transform, form(), shared_values(), pool_);
+  tensors_.written();
+  locate();
+}
+
+// Gives the weights of the owners whose updates count, or none if there is no result. Until the
+// guests' updates are here, they may still need the last result.
+std::vector<double> SharedModel::defend(Wire& wire, const kernels::OuterStep& step, bool contribute,
+                                        const Guard& guard, Ballot& ballot) {
+  Offers offers;
+  guard.add_guests(offers);
+  applied_ = {};
+  const Flat flat = form();
+  replica_->begin(step, contribute);
+  if (contribute) {
+    std::byte* const own = guard.defense.own(flat);
+    Verdict verdict = Verdict::ok;
+    for (std::size_t chunk = 0; chunk < flat.chunks() && verdict == Verdict::ok; ++chunk)
+      verdict = replica_->encode(chunk, own + flat.offset(chunk));
+    ballot.own_update_bad = verdict != Verdict::ok;
+    const coordinator::Welcome& self = wire.session().self();
+    offers.updates.push_back(
+        {self.name, self.slot, false, ballot.own_update_bad ? describe_flaw(verdict) : "",
+         [&flat, own](std::size_t chunk, std::byte*) { return own + flat.offset(chunk); }});
+  }
+
+  const Subject subject{[this] {
+                          locate();
+                          return trained_;
+                        },
+                        [this] { tensors_.written(); }, shared_values()};
+  Defense::Finding finding = guard.defense.run(wire, flat, std::move(offers), subject);
+  buffers_.put_back();
+  ballot.screening = std::move(finding.screening);
+  if (!finding.has_result) return {};
+  replica_->begin(step, false);
+  for (std::size_t chunk = 0; chunk < flat.chunks(); ++chunk)
+    replica_->receive(chunk, guard.defense.result(flat, chunk));
+  return finding.owners;
+}
+
 Ballot SharedModel::attempt(Wire& wire, const coordinator::Begin& begin,
-                            const kernels::OuterStep& step) {
+                            const kernels::OuterStep& step, const Guard* guard) {
   result_ = Applied::Kind::nothing;
   const bool contribute = begin.weights.at(wire.rank()) > 0;
   if (contribute && !buffers_.changes_are_finite()) return {Outcome::rejected, kNotFinite};
   if (!transfer_state(wire, begin)) return {Outcome::damaged};
   if (std::ranges::max(begin.weights) <= 0) return {};
 
-  applied_ = {};
-  const std::vector<double> weights = shares_of(begin.weights);
-  const Verdict verdict = exchange_updates(wire, links_, *replica_, begin, step, weights);
-  if (verdict != Verdict::ok)
-    return {Outcome::rejected, verdict == Verdict::overflow ? kTooLarge : kNotFinite};
-  buffers_.exchange(wire, begin.changed_buffers, wire.rank_of(begin.furthest), weights);
+  Ballot ballot;
+  std::vector<double> weights = begin.weights;
+  if (guard != nullptr) {
+    weights = defend(wire, step, contribute, *guard, ballot);
+    if (weights.empty()) return ballot;
+  } else {
+    applied_ = {};
+    const Verdict verdict =
+        exchange_updates(wire, links_, *replica_, begin, step, shares_of(weights));
+    if (verdict != Verdict::ok) return {Outcome::rejected, describe_flaw(verdict)};
+  }
+
+  // Buffers come only from owners whose updates count.
+  std::size_t source = wire.rank_of(begin.furthest);
+  if (weights[source] <= 0) source = std::ranges::max_element(weights) - weights.begin();
+  buffers_.forget_result();
+  if (weights[source] > 0)
+    buffers_.exchange(wire, begin.changed_buffers, source, shares_of(weights));
   if (!replica_->result_is_safe()) {
     return {Outcome::unsafe, "the outer step on the mean of the updates would overflow"};
   }
   result_ = step.plain ? Applied::Kind::plain : Applied::Kind::momentum;
-  return {};
+  return ballot;
 }
 
 void SharedModel::commit(bool counted) {

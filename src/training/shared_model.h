@@ -5,6 +5,7 @@
 #include "atoll/diloco.h"
 #include "kernels/replica.h"
 #include "training/buffers.h"
+#include "training/defense.h"
 #include "training/frozen.h"
 #include "training/member.h"
 #include "training/tensors.h"
@@ -47,12 +48,30 @@ class SharedModel {
   std::vector<std::uint32_t> collect() { return buffers_.collect(); }
   bool parameters_moved() { return replica_->moved(); }
 
+  /// Runs the transform on the update that the tensors hold.
+  void transform(const Transform& transform);
+
+  /// Under a defense: what adds this owner's guests' updates to its own.
+  struct Guard {
+    Defense& defense;
+    std::function<void(Offers&)> add_guests;
+  };
   /// Gives or fetches the state as `begin` says, exchanges the updates, and says how to vote.
-  Ballot attempt(Wire& wire, const coordinator::Begin& begin, const kernels::OuterStep& step);
+  Ballot attempt(Wire& wire, const coordinator::Begin& begin, const kernels::OuterStep& step,
+                 const Guard* guard);
   /// Applies the last attempt's result, if it has one, and writes the shared model to the tensors.
   void commit(bool counted);
   /// Lets the caller reset its optimizer.
   void repair() const { tensors_.repair(); }
+
+  // For guests.
+  Flat form() const { return {trained_, compression_}; }
+  /// The fingerprint, the frozen tensors' hashes and the shared buffers.
+  std::vector<std::byte> summary();
+  /// In how many pieces that and the frozen tensors travel.
+  std::size_t extra_pieces() const { return extra_pieces_; }
+  /// Takes a host's summary, and says whether this is now a copy of its model.
+  bool adopt(std::span<const std::byte> summary, const Frozen::Fetch& fetch);
 
   // For checkpoints.
   Tensors& tensors() { return tensors_; }
@@ -70,8 +89,14 @@ class SharedModel {
   void donate(Wire& wire, std::span<const std::size_t> fetchers);
   void fetch(Wire& wire, std::size_t donor);
   bool transfer_state(Wire& wire, const coordinator::Begin& begin);
+  ReadValues shared_values();
+  std::vector<double> defend(Wire& wire, const kernels::OuterStep& step, bool contribute,
+                             const Guard& guard, Ballot& ballot);
 
   DeviceLinks& links_;
+  ThreadPool& pool_;
+  const Compression compression_;
+  std::size_t extra_pieces_ = 0;
   Tensors tensors_;
   std::vector<TensorView> trained_;
   std::unique_ptr<kernels::Replica> replica_;

@@ -1,6 +1,6 @@
 """What every strategy does in a PyTorch training loop."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, SupportsFloat, TypeVar
 
 import torch
@@ -30,6 +30,7 @@ class TorchRun(Run):
     """
 
     _state: ModelState
+    _has_tensors = True
 
     def _take_loop(
         self,
@@ -143,6 +144,17 @@ class TorchRun(Run):
 
     def _end_step(self) -> None:
         self._core.step()
+
+    def _evaluate(self, loss: Callable[[Any], Any]) -> Any:
+        modes = [(module, module.training) for module in self._model.modules()]
+        self._model.eval()
+        try:
+            with torch.no_grad():
+                return loss(self._model)
+        finally:
+            for module, training in modes:  # Parents come first, and some do more in train().
+                if module.training != training:
+                    module.train(training)
 
     def _names(self) -> list[tuple[str, Role]]:
         return self._state.names()

@@ -13,8 +13,11 @@ from torch.utils.hooks import RemovableHandle
 
 from atoll import _core
 from atoll._checkpoints import Folder, Seconds
+from atoll._defense import Transform
 from atoll._packing import Packed
+from atoll.errors import Error
 from atoll.group import Compression, Group
+from atoll.robust import Mean, Rule, Zeno
 from atoll.run import check_checkpoints, check_compression, weakly, whole_number
 from atoll.torch._gradients import Gradients, sparse_among
 from atoll.torch._loop import TorchRun, listed
@@ -46,6 +49,8 @@ class DataParallel(TorchRun):
         *,
         compression: Compression = "none",
         bucket_bytes: int | None = None,
+        defense: Rule | None = None,
+        transform: Transform | None = None,
         weight: float = 1.0,
         checkpoint: Folder | None = None,
         checkpoint_every: Seconds | None = None,
@@ -64,6 +69,10 @@ class DataParallel(TorchRun):
         settings = check_compression(compression), bucket_bytes, float(weight)
         saving = check_checkpoints(checkpoint, checkpoint_every, checkpoint_keep)
         super().__init__(lambda core: _core.DataParallel(core, *settings), on_round, group, saving)
+        self._defend(defense, transform)
+        self._defended = defense is not None and not isinstance(defense, Mean)
+        if isinstance(defense, Zeno):
+            self._core.set_rate(weakly(self._rate))
         self._handover = self._make_handover()
         self._syncing = True
         self._pass = -1  # The backward pass whose end is awaited.
@@ -155,10 +164,16 @@ class DataParallel(TorchRun):
         self._state.check_roles()
         self._keep_time()
         self._read_metrics()
+        if self._defended and self._scalers.scales():
+            raise Error("a defense cannot judge scaled gradients; use bfloat16, with no GradScaler")
         self._gradients.average(self._settings())
         self._state.buffers_written()
         self._unsynced = False
         self._fresh = set(self._optimizers)
+
+    def _rate(self) -> float:
+        groups = [group for optimizer in self._optimizers for group in optimizer.param_groups]
+        return max(float(group.get("lr") or 0) for group in groups)
 
     def _settings(self) -> str:
         """What must be the same on all peers, if they are to take the same step."""

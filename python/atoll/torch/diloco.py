@@ -11,8 +11,10 @@ from torch.utils.hooks import RemovableHandle
 
 from atoll._checkpoints import Folder, Seconds
 from atoll._core import Role
+from atoll._defense import Transform
 from atoll.errors import Error
 from atoll.group import Compression, Group
+from atoll.robust import Rule
 from atoll.run import DiLoCoRun, weakly
 from atoll.torch._loop import MOST_SCHEDULERS, TorchRun
 from atoll.torch._state import ModelState
@@ -37,6 +39,8 @@ class DiLoCo(TorchRun, DiLoCoRun):
         outer_momentum: float = 0.9,
         outer_warmup: int | Literal["auto"] = "auto",
         compression: Compression = "int8",
+        defense: Rule | None = None,
+        transform: Transform | None = None,
         weight: float = 1.0,
         offload: bool | Literal["auto"] = "auto",
         quorum: int | None = None,
@@ -55,6 +59,8 @@ class DiLoCo(TorchRun, DiLoCoRun):
             outer_momentum=outer_momentum,
             outer_warmup=outer_warmup,
             compression=compression,
+            defense=defense,
+            transform=transform,
             weight=weight,
             offload=offload,
             quorum=quorum,

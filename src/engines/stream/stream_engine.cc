@@ -62,11 +62,30 @@ void StreamEngine::observe(const coordinator::ToPeer& message) {
     by_fingerprint_[news->member.contact.fingerprint] = news->member.id;
     meet(news->member, 1);
     identify_strangers();
+  } else if (const auto* guests = std::get_if<coordinator::Guests>(&message)) {
+    if (!draining_) on_guests(guests->members);
+  } else if (const auto* lodging = std::get_if<coordinator::Lodging>(&message)) {
+    if (!draining_ && lodging->host.id != 0) on_guests({lodging->host});
   } else if (const auto* halt = std::get_if<coordinator::Halt>(&message)) {
     const auto lost = neighbors_.find(halt->peer);
     if (halt->cause != coordinator::Cause::died || lost == neighbors_.end()) return;
     if (lost->second.pathfinder) lost->second.pathfinder->on_peer_lost();
   }
+}
+
+// A guest that is no longer listed has no claim to its last frames.
+void StreamEngine::on_guests(const std::vector<Member>& guests) {
+  std::map<std::string, PeerId> next;
+  for (const Member& guest : guests) next[guest.contact.fingerprint] = guest.id;
+  for (const auto& [fingerprint, id] : std::exchange(across_, next)) {
+    if (next.contains(fingerprint) && next.at(fingerprint) == id) continue;
+    if (const auto conduit = neighbors_[id].conduit) conduit->close("it is no longer a guest");
+    neighbors_.erase(id);
+    const std::lock_guard lock(mutex_);
+    links_.erase(id);
+  }
+  for (const Member& guest : guests) meet(guest, 1);
+  identify_strangers();
 }
 
 void StreamEngine::on_view(const coordinator::View& view) {
@@ -78,6 +97,7 @@ void StreamEngine::on_view(const coordinator::View& view) {
     members.insert(member.id);
     by_fingerprint_[member.contact.fingerprint] = member.id;
   }
+  for (const auto& [fingerprint, id] : across_) members.insert(id);
   {
     // An open link outlives the view: a peer that left may still be delivering its last frames.
     const std::lock_guard lock(mutex_);
@@ -181,8 +201,11 @@ void StreamEngine::identify_strangers() {
 
 // Says whether it is done with the stranger.
 bool StreamEngine::identify(const Stranger& stranger) {
-  const auto member = by_fingerprint_.find(stranger.channel->fingerprint());
-  if (!stranger.greeting || member == by_fingerprint_.end()) return false;
+  const std::string& fingerprint = stranger.channel->fingerprint();
+  const bool across = across_.contains(fingerprint);
+  const auto& known = across ? across_ : by_fingerprint_;
+  const auto member = known.find(fingerprint);
+  if (!stranger.greeting || member == known.end()) return false;
   const auto found = neighbors_.find(member->second);
   if (found == neighbors_.end()) return false;
   const Neighbor& neighbor = found->second;
@@ -192,7 +215,7 @@ bool StreamEngine::identify(const Stranger& stranger) {
   stranger.channel->set_limits({net::kMaxPayload, context_.silence});
   if (neighbor.pathfinder) {
     neighbor.pathfinder->on_call(stranger.channel, *stranger.greeting);
-  } else if (further && neighbor.bundle) {
+  } else if (further && neighbor.bundle && !across) {
     neighbor.bundle->accept(stranger.channel);
   } else {
     stranger.channel->close();
@@ -206,6 +229,7 @@ void StreamEngine::on_direct(PeerId peer, const std::shared_ptr<net::Channel>& c
   neighbor.pathfinder.reset();
   neighbor.bundle = std::make_shared<net::Bundle>(env_, channel, context_.pool);
   adopt(peer, neighbor.bundle);
+  if (across_.contains(neighbor.destination.fingerprint)) return;
   if (dialed && neighbor.bundle->meter().round_trip() >= net::kLongRoundTrip) dial_further(peer);
   context_.last_direct_link = env_.now();
   review_carriers();
@@ -236,7 +260,8 @@ void StreamEngine::on_closed(PeerId peer, const std::string& reason) {
 Pathfinder::Carriers StreamEngine::carriers() const {
   Pathfinder::Carriers carriers;
   for (const auto& [id, neighbor] : neighbors_) {
-    if (neighbor.bundle) carriers[id] = &neighbor.destination;
+    if (neighbor.bundle && !across_.contains(neighbor.destination.fingerprint))
+      carriers[id] = &neighbor.destination;
   }
   return carriers;
 }
@@ -265,6 +290,7 @@ void StreamEngine::drain() {
     listener_.reset();
     strangers_.clear();
     relay_.close_all();
+    on_guests({});
     for (auto& [id, neighbor] : neighbors_) {
       if (!neighbor.conduit) neighbor.pathfinder.reset();
       neighbor.dialing_further.clear();

@@ -48,6 +48,7 @@ class StreamEngine final : public Engine {
     std::optional<net::Header> greeting;
   };
 
+  void on_guests(const std::vector<coordinator::Member>& guests);
   void on_view(const coordinator::View& view);
   void meet(const coordinator::Member& peer, std::size_t neighbors);
   void dial_further(coordinator::PeerId peer);
@@ -72,6 +73,8 @@ class StreamEngine final : public Engine {
   Report report_;
 
   std::map<std::string, coordinator::PeerId> by_fingerprint_;  // The view's members and visitors.
+  // The other ends of links between a guest and its host. They relay nothing, and have one stream.
+  std::map<std::string, coordinator::PeerId> across_;
   std::map<coordinator::PeerId, Neighbor> neighbors_;
   std::map<std::uint64_t, Stranger> strangers_;  // Oldest first.
   std::uint64_t calls_ = 0;
