@@ -57,8 +57,8 @@ class _Packer:
         if self._owner is None:
             return ["unpackable", type(value).__name__]
         raise TypeError(
-            f"{self._owner} holds a {type(value).__name__}, which cannot be saved or sent. Atoll takes "
-            "tensors, arrays, numbers, text, bytes and None, in dicts, lists, tuples and sets"
+            f"{self._owner} holds a {type(value).__name__}, which cannot be saved or sent. Atoll "
+            "takes tensors, arrays, numbers, text, bytes and None, in dicts, lists, tuples and sets"
         )
 
     def _container(self, value: Any) -> list[Any] | None:

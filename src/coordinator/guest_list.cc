@@ -60,7 +60,7 @@ void GuestList::take(PeerId id, FromPeer message) {
       dismiss(id, Failure::removed, "it lost the link to its host");
   } else if (std::holds_alternative<Bye>(message)) {
     remove(id, "it left");
-  } else {
+  } else if (!std::holds_alternative<Abandon>(message)) {  // As after a call that it was refused.
     dismiss(id, Failure::refused, "a guest may only download the model and submit updates");
   }
 }

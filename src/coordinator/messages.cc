@@ -58,9 +58,10 @@ template <class Message>
 using Names = std::array<std::string_view, std::variant_size_v<Message>>;
 constexpr Names<FromPeer> kFromPeer{"hello",  "enter", "vote", "withdraw", "abandon", "follow",
                                     "broken", "probe", "bye",  "recap",    "summons", "expulsion"};
-constexpr Names<ToPeer> kToPeer{
-    "welcome",   "view",   "halt",    "begin",  "commit",    "dismissal", "probe",   "introduction",
-    "addresses", "outage", "notice", "call_in", "behind", "followers", "guests",    "lodging", "bulletin"};
+constexpr Names<ToPeer> kToPeer{"welcome",   "view",    "halt",         "begin",     "commit",
+                                "dismissal", "probe",   "introduction", "addresses", "outage",
+                                "notice",    "call_in", "behind",       "followers", "guests",
+                                "lodging",   "bulletin"};
 
 template <class Message>
 std::string write(const Message& message, const Names<Message>& names) {

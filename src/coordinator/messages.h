@@ -409,7 +409,8 @@ inline Dismissal removal(const std::string& reason, Failure failure = Failure::r
 }
 
 using ToPeer =
-    std::variant<Welcome, View, Halt, Begin, Commit, Dismissal, Probe, Introduction, Addresses, Outage, Notice, CallIn, Behind, Followers, Guests, Lodging, Bulletin>;
+    std::variant<Welcome, View, Halt, Begin, Commit, Dismissal, Probe, Introduction, Addresses,
+                 Outage, Notice, CallIn, Behind, Followers, Guests, Lodging, Bulletin>;
 
 /// An answer that goes to many is encoded once, and each one's ticket travels beside it.
 void stamp(ToPeer& message, Ticket ticket);

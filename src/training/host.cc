@@ -19,6 +19,8 @@ constexpr int kFramesOfAGuestAtOnce = 4;
 // The slowest link that a round waits for, and the slowest that is not dropped, in bytes a second.
 constexpr double kSlowLink = 1e6;
 constexpr double kTrickle = kSlowLink / 16;
+// A round waits for a newcomer whose whole download would fit its deadline on this link.
+constexpr double kModestLink = 2.5e6;
 // A guest that has held a round up is not waited for until so many times as long has passed.
 constexpr double kRestPerWait = 4;
 constexpr int kMostDoublings = 8;
@@ -234,7 +236,7 @@ void Host::shelve_frozen() {
 // One that is still fetching a large state has nothing to bring.
 bool Host::is_near(const Guest& guest) const {
   return (guest.holds >= 0 && guest.holds + 1 >= round_) ||
-         static_cast<double>(model_.replica().state_bytes()) <= kSlowLink * session_.self().silence;
+         static_cast<double>(model_.replica().state_bytes()) <= kModestLink * allowance();
 }
 
 // For a step, a result's download and an update's upload.

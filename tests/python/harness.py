@@ -99,12 +99,12 @@ class Coordinator:
     def log(self):
         return self._log.read_text()
 
-    def start(self, function, may_raise=(), **options):
+    def start(self, function, may_raise=(), invite=None, **options):
         """Starts a peer that runs `function(group)`. An error that it may raise is its result."""
 
         def main():
             try:
-                with atoll.connect(self.invite, **options) as group:
+                with atoll.connect(invite or self.invite, **options) as group:
                     return function(group)
             except may_raise as error:
                 return str(error)
@@ -120,6 +120,11 @@ class Coordinator:
             started.append(self.start(function, **options))
             wait_for(lambda n=before: self.log().count("connected, in slot") > n, "a peer")
         return started
+
+    def command(self, verb, *arguments):
+        """Gives what `atoll VERB FOLDER ARGUMENTS` prints."""
+        command = [ATOLL, verb, self.folder, *arguments]
+        return subprocess.check_output(command, text=True, timeout=PATIENCE).strip()
 
     def restart(self):
         """Kills the server, and starts it again in its folder."""

@@ -6,19 +6,10 @@ import shutil
 import sys
 import sysconfig
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
 
 from atoll.demo.kill import run_and_kill
-
-
-def at_least(minimum: int) -> Callable[[str], int]:
-    def parse(text: str) -> int:
-        if not text.isdecimal() or int(text) < minimum:
-            raise argparse.ArgumentTypeError(f"needs a whole number from {minimum}, not {text!r}")
-        return int(text)
-
-    return parse
+from atoll.demo.options import add_fault_options, at_least
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -68,6 +59,7 @@ def make_parser() -> argparse.ArgumentParser:
         metavar="K",
         help="send SIGKILL to K peers in mid-run; the rest finish (default: 0)",
     )
+    add_fault_options(parser)
     return parser
 
 
@@ -83,6 +75,10 @@ def main() -> int:
     args = parser.parse_args()
     if args.kill >= args.peers:
         parser.error(f"--kill {args.kill} would leave none of the {args.peers} peers to finish")
+    if args.faulty >= args.peers:
+        parser.error(f"--faulty {args.faulty} would leave none of the {args.peers} peers honest")
+    if not args.faulty and args.fault != parser.get_default("fault"):
+        parser.error("--fault has no effect without --faulty")
     if args.kill and args.steps == 1:
         parser.error("--kill needs --steps 2 or more, to strike in mid-run")
     if args.data is not None and not args.data.exists():
@@ -112,6 +108,7 @@ def main() -> int:
     steps = args.steps or train.STEPS
     command = [find_program(), "launch", "-n", str(args.peers), train.__file__]
     command += [f"--steps={steps}", f"--out={args.out}", f"--strategy={args.strategy}"]
+    command += [f"--faulty={args.faulty}", f"--fault={args.fault}", f"--defense={args.defense}"]
     if args.data is not None:
         command.append(f"--data={args.data}")
     if args.peers == 1 and args.strategy == "diloco":

@@ -9,6 +9,7 @@ import hashlib
 import json
 import sys
 import sysconfig
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,9 +21,12 @@ from torch.nn import functional
 
 import atoll
 import atoll.torch
+from atoll import faults, robust
+from atoll.demo.options import add_fault_options
 
 CONTEXT, WIDTH, HEADS, LAYERS = 64, 96, 4, 2
 BATCH, LEARNING_RATE, STEPS, SYNC_EVERY = 8, 0.006, 2500, 50
+VALIDATION_BATCH = 32
 # With nobody to average with, outer momentum only adds noise. These leave the plain loop as it is.
 NO_OUTER_STEP = {"outer_lr": 1.0, "outer_momentum": 0.0, "compression": "none"}
 
@@ -65,9 +69,10 @@ class Transformer(nn.Module):
         logits: Tensor = self.head(x)
         return logits
 
-    def loss(self, passages: Tensor) -> Tensor:
-        logits = self(passages[:, :-1])
-        return functional.cross_entropy(logits.flatten(0, 1), passages[:, 1:].flatten().long())
+    def loss(self, passages: Tensor, mislabelled: bool = False) -> Tensor:
+        labels = passages[:, 1:].flatten().long()
+        labels = faults.flip_labels(labels, 256) if mislabelled else labels
+        return functional.cross_entropy(self(passages[:, :-1]).flatten(0, 1), labels)
 
     @torch.no_grad()
     def evaluate(self, passages: Tensor) -> float:
@@ -118,6 +123,24 @@ def harmless(text: bytes) -> str:
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in decoded)
 
 
+def make_defense(name: str, faulty: int, passages: Tensor) -> robust.Rule:
+    def batches() -> Iterator[Tensor]:
+        while True:
+            yield passages[torch.randint(len(passages), (VALIDATION_BATCH,))]
+
+    def loss(model: Transformer, batch: Tensor) -> Tensor:
+        return model.loss(batch.to(model.embed.weight.device))
+
+    return {
+        "mean": robust.Mean(),
+        "median": robust.Median(),
+        "trimmed-mean": robust.TrimmedMean(faulty),
+        "krum": robust.Krum(faulty),
+        "geometric-median": robust.GeometricMedian(),
+        "zeno": robust.Zeno(loss, batches()),
+    }[name]
+
+
 @dataclass
 class Progress:
     """Counts this peer's traffic in each round. The leader also reports each tenth of the run."""
@@ -143,19 +166,19 @@ class Progress:
             print(
                 f"step {last.step:5}/{self.steps}  round {last.number:3}  "
                 f"peers {len(last.contributors)}  loss {last.metrics.get('loss', torch.nan):.3f}  "
-                f"held-out {loss:.3f}  sent {self.bytes_sent / 1e6:.1f} MB",
+                f"held-out {loss:.3f}  sent {self.bytes_sent / 1e6:.1f} MB"
+                + (f"  left out {', '.join(last.rejected)}" if last.rejected else ""),
                 flush=True,
             )
         self.step = last.step
 
 
-def train(
-    group: atoll.Group, data: Path | None, steps: int, out: Path, strategy: str, baseline: bool
-) -> None:
+def train(group: atoll.Group, args: argparse.Namespace) -> None:
+    steps, out, strategy = args.steps, args.out, args.strategy
     device = torch.device("cpu")
     if torch.cuda.is_available():
         device = torch.device("cuda", group.local_rank % torch.cuda.device_count())
-    passages, held_out = load_passages(data)
+    passages, held_out = load_passages(args.data)
     held_out = held_out.to(device)
 
     torch.manual_seed(0)
@@ -167,11 +190,15 @@ def train(
         optimizer, lambda step: min(20 * (step + 1) / steps, 1 - step / steps)
     )
     sync_every = max(1, min(SYNC_EVERY, steps // 10))  # A short run still gets ten rounds.
-    outer: dict[str, Any] = NO_OUTER_STEP if baseline else {}
+    outer: dict[str, Any] = NO_OUTER_STEP if args.baseline else {}
     first_loss = model.evaluate(held_out)
     progress = Progress(model, held_out, steps)
 
     shared: dict[str, Any] = {"scheduler": scheduler, "on_round": progress}
+    shared["defense"] = make_defense(args.defense, args.faulty, passages)
+    fault = args.fault if group.slot >= group.size - args.faulty else None
+    if fault in faults.KINDS:
+        shared["transform"] = faults.KINDS[fault]()
     with (
         atoll.torch.DiLoCo(model, optimizer, sync_every=sync_every, **shared, **outer)
         if strategy == "diloco"
@@ -180,8 +207,10 @@ def train(
         shard = passages[run.slot :: run.slots]
         torch.manual_seed(run.slot)
         for _ in run.steps(steps):
-            loss = model.loss(shard[torch.randint(len(shard), (BATCH,))].to(device))
-            run.log(loss=loss)
+            batch = shard[torch.randint(len(shard), (BATCH,))].to(device)
+            loss = model.loss(batch, mislabelled=fault == "label-flip")
+            if fault is None:
+                run.log(loss=loss)
             loss.backward()  # type: ignore[no-untyped-call]
             optimizer.step()
             optimizer.zero_grad()
@@ -236,13 +265,14 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=STEPS, help="optimizer steps on each peer")
     parser.add_argument("--out", type=Path, default=Path("atoll-demo"), help="folder for results")
     parser.add_argument("--baseline", action="store_true", help="no outer step: best for one peer")
+    add_fault_options(parser)
     args = parser.parse_args()
     if args.steps < 1:
         parser.error("--steps must be at least 1")
     if args.baseline and args.strategy != "diloco":
         parser.error("--baseline is for --strategy diloco")
     with atoll.connect() as group:
-        train(group, args.data, args.steps, args.out, args.strategy, args.baseline)
+        train(group, args)
 
 
 if __name__ == "__main__":
