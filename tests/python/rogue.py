@@ -58,7 +58,7 @@ class Stream:
 
 
 class Rogue(contextlib.ExitStack):
-    """Connects, asks for a host, and links with it. A run's silence must be long."""
+    """Connects, asks for a host, and links with it. It is heard only while it listens."""
 
     def __init__(self, invite, folder, name="rogue", report=None, **hello):
         super().__init__()
@@ -70,6 +70,7 @@ class Rogue(contextlib.ExitStack):
         self._context.load_cert_chain(key)
 
         _, secret, address, *_ = base64.urlsafe_b64decode(invite[7:]).decode().split()
+        self._streams = []
         self.control = self._open(address)
         texts = dict.fromkeys(["fingerprint", "host", "local_socket", "local_token"], "")
         contact = {**texts, "addresses": [], "engine": "stream", "engine_note": ""}
@@ -79,7 +80,8 @@ class Rogue(contextlib.ExitStack):
         self._frames = 0
 
     def _open(self, address):
-        return self.enter_context(contextlib.closing(Stream(self._context, address)))
+        self._streams.append(Stream(self._context, address))
+        return self.enter_context(contextlib.closing(self._streams[-1]))
 
     def lodge(self):
         self.say("enter", ticket=1, purpose=2, at=NOWHERE, report=self._report)
@@ -96,7 +98,8 @@ class Rogue(contextlib.ExitStack):
         while True:
             kind, payload = self.control.receive()
             with contextlib.suppress(OSError):  # Its last words may still be unread.
-                self.control.send(HEARTBEAT)
+                for stream in self._streams:
+                    stream.send(HEARTBEAT)
             if kind == TEXT and (message := json.loads(payload))["type"] in (wanted, "dismissal"):
                 assert message["type"] == wanted, message
                 return message

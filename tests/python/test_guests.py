@@ -238,7 +238,6 @@ def trickle(one):
     one.tell_host(rogue.UPDATE, CHUNK)
     while True:
         one.hear("bulletin")
-        one.link.send(rogue.HEARTBEAT)
 
 
 def future(one):
