@@ -1,6 +1,7 @@
 """The results of the benchmarks: how peers hand them to run.py, and how it prints them."""
 
 import json
+import re
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -43,6 +44,12 @@ def load(scratch: Path) -> list[Row]:
         Row(row["case"], row["payload_bytes"], Figure(**row["atoll"]), Figure(**row["rival"]))
         for row in json.loads((scratch / "results.json").read_text())
     ]
+
+
+def available_bytes() -> int:
+    match = re.search(r"MemAvailable:\s+(\d+) kB", Path("/proc/meminfo").read_text())
+    assert match is not None
+    return int(match[1]) * 1024
 
 
 def verdict(met: bool) -> str:

@@ -2,7 +2,6 @@
 
 import argparse
 import math
-import re
 import statistics
 import sys
 import time
@@ -72,12 +71,6 @@ def cases(count: int, values: int) -> list[Case]:
     ]
 
 
-def kilobytes(path: str, key: str) -> int:
-    match = re.search(rf"{key}:\s+(\d+) kB", Path(path).read_text())
-    assert match is not None
-    return int(match[1])
-
-
 def make_updates(count: int, values: int) -> Any:
     """Their sizes differ, so that float32 ranks their distances as float64 does."""
     random = np.random.default_rng(0)
@@ -90,22 +83,22 @@ def make_updates(count: int, values: int) -> Any:
 
 def time_all(calls: list[Callable[[], Any]]) -> list[Figure]:
     """The first turn warms up and shows the memory. It counts only if it is the only one."""
+    import harness
+
     times: list[list[float]] = [[] for _ in calls]
     growth = []
     for turn in range(TURNS + 1):
         for call, taken in zip(calls, times, strict=True):
             if sum(taken) > PATIENCE:
                 continue
-            if turn == 0:
-                Path("/proc/self/clear_refs").write_text("5")
-                before = kilobytes("/proc/self/status", "VmHWM")
+            before = harness.reset_peak() if turn == 0 else 0
             # Otherwise PyTorch's idle threads would still be spinning on the cores.
             time.sleep(0.02)
             start = time.perf_counter()
             call()
             taken.append(time.perf_counter() - start)
             if turn == 0:
-                growth.append(1024 * (kilobytes("/proc/self/status", "VmHWM") - before))
+                growth.append(harness.peak_resident_bytes() - before)
     medians = [statistics.median(taken[1:] or taken) for taken in times]
     return [Figure(*pair) for pair in zip(medians, growth, strict=True)]
 
@@ -140,7 +133,7 @@ def robust(sizes: tuple[tuple[int, int], ...] = SIZES, only: list[str] | None = 
     for count, values in sizes:
         print(f"running the robust rules on {count} updates of {values:,}", file=sys.stderr)
         size, ratios = f"{count} x {values / 1e6:g}M", []
-        free = 1024 * kilobytes("/proc/meminfo", "MemAvailable") / (4 * count * values) - 1
+        free = results.available_bytes() / (4 * count * values) - 1
         if free < 1:
             notes.append(f"Skipped {size}, for lack of memory.")
             continue

@@ -51,12 +51,6 @@ def measure(peers: int, script: str, *arguments: object) -> list[Row]:
         return results.load(Path(scratch))
 
 
-def available_bytes() -> int:
-    match = re.search(r"MemAvailable:\s+(\d+) kB", Path("/proc/meminfo").read_text())
-    assert match is not None
-    return int(match[1]) * 1024
-
-
 def diloco_round() -> None:
     table = []
     notes = [
@@ -65,7 +59,7 @@ def diloco_round() -> None:
         "copies: the growth of a peer's peak resident memory, in float32 copies of the model.",
     ]
     for peers in PEER_COUNTS:
-        if available_bytes() < (needed := peers * ROUND_BYTES_A_PEER):
+        if results.available_bytes() < (needed := peers * ROUND_BYTES_A_PEER):
             notes.append(f"Skipped {peers} peers, which need {needed / 1e9:.0f} GB of free memory.")
             continue
         for compression, rival in itertools.product(ROUND_TARGETS, ("recipe", "tuned")):

@@ -49,10 +49,11 @@ bool blend(const Rows& rows, const Blend& how, std::byte* out, Workspace& worksp
 /// Each row's squared distance from the row `origin`, or from zero if that is null.
 std::vector<double> squares(const Rows& rows, const std::byte* origin, Workspace& workspace);
 
-/// The inner products of the rows, and last of `origin`, after each column's median is taken from
-/// all. A minority of huge rows thus costs the others no precision. Equal rows get equal entries.
-/// The last bits of these and of squares() depend on the processor. A value that is not finite
-/// shows on the diagonal, and may spoil every entry.
+/// The inner products of the rows, and last of `origin`, after a center is taken from all. That is
+/// each column's median, so a minority of huge rows costs the others no precision; or zero, where
+/// that is about as precise. Equal rows get equal entries. The last bits of these and of squares()
+/// depend on the processor. A value that is not finite shows on the diagonal, and may spoil the
+/// rest.
 Matrix gram(const Rows& rows, const std::byte* origin, Workspace& workspace);
 
 /// Whether each row is free of NaN and infinity.

@@ -30,25 +30,35 @@ double majority(std::vector<double> values) {
   return *middle;
 }
 
-// Weights in inverse proportion to the distances, but for those up to `floor`, which get none.
-// Also the sum of the inverses.
-std::pair<Weights, double> pull(const std::vector<double>& distances, double floor) {
-  Weights weights(distances.size() + 1);
-  double sum = 0;
-  for (std::size_t i = 0; i < distances.size(); ++i) {
-    if (distances[i] > floor) sum += weights[i] = 1 / distances[i];
-  }
-  for (double& weight : weights) weight = sum > 0 ? weight / sum : 0;
-  return {std::move(weights), sum};
+// Weights in proportion to these, with none for the origin.
+Weights shares(std::vector<double> pulls) {
+  const double sum = std::accumulate(pulls.begin(), pulls.end(), 0.0);
+  for (double& pull : pulls) pull /= sum;
+  pulls.push_back(0);
+  return pulls;
 }
 
-// How far the unit vectors from a point to the others outweigh its copies, and where they lead.
-// Under 1, that point is the geometric median (Vardi and Zhang, 2000).
-std::pair<double, Weights> escape(const Cloud& cloud, std::size_t index, double floor) {
-  const std::vector<double> distances = cloud.distances(cloud.point(index));
-  auto [target, sum] = pull(distances, floor);
-  const auto copies = std::ranges::count_if(distances, [&](double d) { return d <= floor; });
-  return {sum * cloud.distances(target)[index] / static_cast<double>(copies), std::move(target)};
+// Weiszfeld's step, from a point at these distances. It would creep near one of the cloud's points
+// and stick on it, so the nearest and its copies enter exactly, as in Vardi and Zhang (2000).
+Weights descend(const Cloud& cloud, const std::vector<double>& distances, double floor) {
+  const auto nearest =
+      static_cast<std::size_t>(std::ranges::min_element(distances) - distances.begin());
+  std::vector<double> pulls(cloud.size());
+  double copies = 0;
+  for (std::size_t i = 0; i < cloud.size(); ++i) {
+    if (cloud.squared_distance(i, nearest) <= floor * floor) {
+      copies += 1;
+    } else {
+      pulls[i] = 1 / std::max(distances[i], floor);
+    }
+  }
+  Weights next = shares(pulls);
+  const double force =
+      std::accumulate(pulls.begin(), pulls.end(), 0.0) * cloud.distances(next)[nearest];
+  if (!(force > copies)) return cloud.point(nearest);
+  for (double& weight : next) weight *= 1 - copies / force;
+  next[nearest] = copies / force;
+  return next;
 }
 
 }  // namespace
@@ -140,33 +150,21 @@ std::vector<double> krum_scores(const Cloud& cloud, std::size_t f) {
   return scores;
 }
 
-// Weiszfeld's iteration. It only creeps up on a median that is one of the points, and sticks at any
-// point that it meets, so the nearest is tested at each step.
 Weights geometric_median(const Cloud& cloud) {
   const std::size_t n = cloud.size();
-  std::vector<double> reaches(n);
+  std::vector<double> pulls(n);
   for (std::size_t i = 0; i < n; ++i) {
-    reaches[i] = std::sqrt(majority(squared_distances(cloud, i)));
-    if (reaches[i] == 0) return cloud.point(i);
+    const double reach = std::sqrt(majority(squared_distances(cloud, i)));
+    if (reach == 0) return cloud.point(i);
+    pulls[i] = 1 / reach;
   }
-  const double scale = std::ranges::min(reaches);
-  const double floor = kResolution * scale;
+  const double scale = 1 / std::ranges::max(pulls);
 
   // No point, however far out, moves this start by more than a few times the scale.
-  Weights median = pull(reaches, 0).first;
+  Weights median = shares(pulls);
   for (int iteration = 0; iteration < kMostIterations; ++iteration) {
     const std::vector<double> distances = cloud.distances(median);
-    const auto nearest =
-        static_cast<std::size_t>(std::ranges::min_element(distances) - distances.begin());
-    auto [force, next] = escape(cloud, nearest, floor);
-    const bool met = distances[nearest] <= floor;
-    if (force < 1 - kResolution || (met && force <= 1)) return cloud.point(nearest);
-    if (met) {
-      for (double& weight : next) weight *= 1 - 1 / force;
-      next[nearest] += 1 / force;
-    } else {
-      next = pull(distances, 0).first;
-    }
+    Weights next = descend(cloud, distances, kResolution * scale);
     double step = 0;
     for (std::size_t i = 0; i < n; ++i) step += std::abs(next[i] - median[i]) * distances[i];
     median = std::move(next);

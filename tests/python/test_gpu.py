@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 import atoll
+from atoll import faults, robust
 from harness import ATOLL, KILLED, PATIENCE, Barrier, Process, die
 from models import all_equal, bits, flat, loss_at, make_model, take_step
 
@@ -401,3 +402,29 @@ def test_asking_for_nccl_with_no_gpu_says_what_is_missing():
         return "raised"
 
     assert Process(main).result() == "raised"
+
+
+@needs_gpu
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
+def test_robust_rules_and_faults_agree_with_the_cpu(peers, dtype):
+    def peer(group):
+        torch.manual_seed(0)
+        x = (torch.randn(9, 30_001) * torch.linspace(0.5, 2, 9)[:, None] + 1).to(dtype)
+        x[3, -1] = torch.nan
+        zeno = robust.Zeno(lambda point, batch: point.double().square().sum())
+        exact = [robust.Mean(), robust.Median(), robust.TrimmedMean(2), robust.Krum(2, keep=3)]
+        exact += [robust.NearestMix(2, then=robust.Custom(lambda x: x[1]))]
+        exact += [lambda x: faults.LittleIsEnough()(x[0], x[:3]), faults.SignFlip()]
+        close = [robust.GeometricMedian(), robust.AdaptiveClip(2, then=robust.CenteredClip(99))]
+        close += [lambda x: zeno(x, at=x[0], reference=x[1]), lambda x: faults.Noise(seed=0)(x[0])]
+        with torch.cuda.stream(torch.cuda.Stream()):
+            for call in exact + close:
+                on_gpu = x.cuda()
+                hold_stream(10_000_000)
+                result = call(on_gpu.T.contiguous().T)
+                if call in exact:
+                    same(result, call(x))
+                else:
+                    torch.testing.assert_close(result, call(x).cuda())
+
+    peers(1, peer)

@@ -25,11 +25,13 @@ constexpr std::size_t kWide = hn::MaxLanes(kDoubles);
 // Processors follow only a few streams by themselves, and here there is one for each row.
 constexpr std::size_t kAheadBytes = 1024;
 
-HWY_INLINE void fetch_ahead(const void* values, std::size_t bytes) {
+HWY_INLINE void fetch(const std::byte* from, std::size_t bytes) {
 #pragma GCC unroll 8
-  for (std::size_t i = 0; i < bytes; i += kCacheLine) {
-    __builtin_prefetch(static_cast<const std::byte*>(values) + kAheadBytes + i, 0, 2);
-  }
+  for (std::size_t i = 0; i < bytes; i += kCacheLine) __builtin_prefetch(from + i, 0, 2);
+}
+
+HWY_INLINE void fetch_ahead(const void* values, std::size_t bytes) {
+  fetch(static_cast<const std::byte*>(values) + kAheadBytes, bytes);
 }
 
 HWY_INLINE Doubles load_doubles(const double* from) { return hn::LoadU(kDoubles, from); }
@@ -102,7 +104,7 @@ struct Tiles {
     }
   }
 
-  static void put(DType dtype, const A* tile, std::byte* to, std::size_t count) {
+  static void put(DType dtype, const A* tile, std::byte* row, std::size_t first, std::size_t end) {
     HWY_ALIGN std::byte narrowed[kColumns * sizeof(A)];
     const void* from = tile;
     if constexpr (std::is_same_v<A, float>) {
@@ -111,20 +113,23 @@ struct Tiles {
         from = narrowed;
       }
     }
-    std::memcpy(to, from, count * float_size(dtype));
+    const std::size_t size = float_size(dtype);
+    std::memcpy(row + first * size, from, std::min(kColumns, end - first) * size);
   }
 
-  // One strip of the sum of term(0) to term(count - 1), each a strip and its weight.
-  template <bool kFromMemory, class GetTerm>
-  static HWY_INLINE void sum(std::size_t count, GetTerm term, double divisor, A* to) {
+  // Adds term(0) to term(count - 1), each a strip and its weight, to `start` if there is one.
+  template <class GetTerm, class To>
+  static HWY_INLINE void sum(const double* start, std::size_t count, GetTerm term, double divisor,
+                             To* to) {
     constexpr std::size_t kSums = 8;
     for (std::size_t i = 0; i < kStrip; i += kSums * kWide) {
       Doubles sums[kSums];
 #pragma GCC unroll 8
-      for (Doubles& lanes : sums) lanes = hn::Zero(kDoubles);
+      for (std::size_t v = 0; v < kSums; ++v) {
+        sums[v] = start == nullptr ? hn::Zero(kDoubles) : load_doubles(start + i + v * kWide);
+      }
       for (std::size_t t = 0; t < count; ++t) {
         const auto [strip, weight] = term(t);
-        if constexpr (kFromMemory) fetch_ahead(strip + i, kSums * kWide * sizeof(A));
         const Doubles factor = hn::Set(kDoubles, weight);
 #pragma GCC unroll 8
         for (std::size_t v = 0; v < kSums; ++v) {
@@ -165,7 +170,7 @@ struct Tiles {
         const auto term = [&](std::size_t t) {
           return std::pair(sources[terms[t].row] + column, terms[t].weight);
         };
-        k == 0 ? sum<true>(count, term, 1, strip) : sum<false>(count, term, 1, strip);
+        sum(nullptr, count, term, 1, strip);
         flaws = note(flaws, strip);
         continue;
       }
@@ -213,88 +218,128 @@ struct Tiles {
     }
   }
 
-  static HWY_NOINLINE bool blend(const Recipe& recipe, std::size_t rows, std::size_t first,
-                                 std::size_t end, Bench<A>& bench, std::byte* out) {
+  // A blend that is one weighted sum. Memory is fastest for a few long runs at a time, so the sums
+  // of a span wait in the cache while the rows go by in groups.
+  static HWY_NOINLINE bool add_up(const Recipe& recipe, std::size_t first, std::size_t end,
+                                  Bench<A>& bench, std::byte* out) {
+    const bool mixed = recipe.starts != nullptr;
+    const std::size_t count = mixed ? recipe.starts[1] : recipe.values;
     const double scale = recipe.scale();
     const double divisor = static_cast<double>(recipe.kept()) * scale;
-    const bool plain = recipe.starts == nullptr && recipe.trim == 0 && recipe.deviations == 0;
-    const A* const* const sources = bench.sources.data();
-    const A* const kept = bench.strip(recipe.trim);
+    const std::size_t groups = std::max<std::size_t>((count + kGroup - 1) / kGroup, 1);
     HWY_ALIGN A result[kColumns];
+    auto flaws = hn::Zero(D());
+    for (std::size_t group = 0; group < groups; ++group) {
+      const std::size_t low = count * group / groups;
+      const std::size_t size = count * (group + 1) / groups - low;
+      const bool last = group + 1 == groups;
+      for (std::size_t at = first; at < end; at += kColumns) {
+        std::pair<const A*, double> tiles[kGroup];
+        for (std::size_t t = 0; t < size; ++t) {
+          const Term term = mixed ? recipe.terms[low + t] : Term{low + t, scale};
+          tiles[t] = {get(recipe.dtype, recipe.rows[term.row], at, end, bench.tile(t)),
+                      term.weight};
+        }
+        for (std::size_t column = 0; column < kColumns; column += kStrip) {
+          const auto term = [&](std::size_t t) {
+            fetch_ahead(tiles[t].first + column, kStrip * sizeof(A));
+            return std::pair(tiles[t].first + column, tiles[t].second);
+          };
+          double* const sums = bench.span() + (at - first) + column;
+          if (last) {
+            sum(group == 0 ? nullptr : sums, size, term, divisor, result + column);
+            flaws = note(flaws, result + column);
+          } else {
+            sum(group == 0 ? nullptr : sums, size, term, 1, sums);
+          }
+        }
+        if (last) put(recipe.dtype, result, out, at, end);
+      }
+    }
+    return flawless(flaws);
+  }
+
+  static HWY_NOINLINE bool blend(const Recipe& recipe, std::size_t rows, std::size_t first,
+                                 std::size_t end, Bench<A>& bench, std::byte* out) {
     bool finite = true;
+    if (recipe.starts != nullptr ? recipe.values == 1
+                                 : recipe.trim == 0 && recipe.deviations == 0) {
+      for (; first < end; first += kSpan) {
+        finite &= add_up(recipe, first, std::min(end, first + kSpan), bench, out);
+      }
+      return finite;
+    }
+    const double scale = recipe.scale();
+    const double divisor = static_cast<double>(recipe.kept()) * scale;
+    const A* const kept = bench.strip(recipe.trim);
+    const auto term = [&](std::size_t k) { return std::pair(kept + k * kStrip, scale); };
+    HWY_ALIGN A result[kColumns];
     auto flaws = hn::Zero(D());
     for (; first < end; first += kColumns) {
       get_all(recipe, rows, first, end, bench);
       for (std::size_t column = 0; column < kColumns; column += kStrip) {
-        if (plain) {
-          const auto term = [&](std::size_t k) { return std::pair(sources[k] + column, scale); };
-          sum<true>(recipe.values, term, divisor, result + column);
-        } else {
-          finite &= order(recipe, column, bench);
-          const auto term = [&](std::size_t k) { return std::pair(kept + k * kStrip, scale); };
-          recipe.deviations == 0 ? sum<false>(recipe.kept(), term, divisor, result + column)
-                                 : deviate(recipe, kept, result + column);
-        }
+        finite &= order(recipe, column, bench);
+        recipe.deviations == 0 ? sum(nullptr, recipe.kept(), term, divisor, result + column)
+                               : deviate(recipe, kept, result + column);
         flaws = note(flaws, result + column);
       }
-      put(recipe.dtype, result, out + first * float_size(recipe.dtype),
-          std::min(kColumns, end - first));
+      put(recipe.dtype, result, out, first, end);
     }
     return finite && flawless(flaws);
   }
 
-  static HWY_NOINLINE void squares(DType dtype, std::span<const std::byte* const> rows,
-                                   const std::byte* origin, std::size_t first, std::size_t end,
-                                   double* sums) {
+  template <bool kFromZero>
+  static HWY_NOINLINE double square(DType dtype, const std::byte* row, const std::byte* origin,
+                                    std::size_t first, std::size_t end) {
     constexpr std::size_t kSums = 8;
-    HWY_ALIGN A buffer[kColumns];
-    HWY_ALIGN double center[kColumns] = {};
+    HWY_ALIGN A buffers[2][kColumns];
+    Doubles parts[kSums];
+#pragma GCC unroll 8
+    for (Doubles& lanes : parts) lanes = hn::Zero(kDoubles);
     for (; first < end; first += kColumns) {
-      if (origin != nullptr) {
-        const A* const tile = get(dtype, origin, first, end, buffer);
-        for (std::size_t i = 0; i < kColumns; i += kWide) {
-          store_doubles(load_doubles(tile + i), center + i);
+      const A* const tile = get(dtype, row, first, end, buffers[0]);
+      const A* const center = kFromZero ? nullptr : get(dtype, origin, first, end, buffers[1]);
+      for (std::size_t i = 0; i < kColumns; i += kSums * kWide) {
+        fetch_ahead(tile + i, kSums * kWide * sizeof(A));
+#pragma GCC unroll 8
+        for (std::size_t v = 0; v < kSums; ++v) {
+          Doubles gap = load_doubles(tile + i + v * kWide);
+          if constexpr (!kFromZero) gap = hn::Sub(gap, load_doubles(center + i + v * kWide));
+          parts[v] = hn::MulAdd(gap, gap, parts[v]);
         }
-      }
-      for (std::size_t k = 0; k < rows.size(); ++k) {
-        const A* const tile = get(dtype, rows[k], first, end, buffer);
-        Doubles parts[kSums];
-#pragma GCC unroll 8
-        for (Doubles& lanes : parts) lanes = hn::Zero(kDoubles);
-        for (std::size_t i = 0; i < kColumns; i += kSums * kWide) {
-          fetch_ahead(tile + i, kSums * kWide * sizeof(A));
-#pragma GCC unroll 8
-          for (std::size_t v = 0; v < kSums; ++v) {
-            const std::size_t at = i + v * kWide;
-            const Doubles gap = hn::Sub(load_doubles(tile + at), load_doubles(center + at));
-            parts[v] = hn::MulAdd(gap, gap, parts[v]);
-          }
-        }
-#pragma GCC unroll 8
-        for (std::size_t v = 1; v < kSums; ++v) parts[0] = hn::Add(parts[0], parts[v]);
-        sums[k] += total(parts[0]);
       }
     }
+#pragma GCC unroll 8
+    for (std::size_t v = 1; v < kSums; ++v) parts[0] = hn::Add(parts[0], parts[v]);
+    return total(parts[0]);
   }
 
-  // Writes a tile of every row, and of the origin, less the medians.
-  static HWY_NOINLINE void center(const Recipe& median, const std::byte* origin, std::size_t first,
-                                  std::size_t end, Bench<A>& bench, double* centered) {
+  // Writes a tile of every row, and of the origin, as doubles: less the medians, if `centers`.
+  static HWY_NOINLINE void stage(const Recipe& median, const std::byte* origin, bool centers,
+                                 std::size_t first, std::size_t end, Bench<A>& bench,
+                                 double* staged) {
     const std::size_t rows = median.values;
     get_all(median, rows, first, end, bench);
     bench.sources[rows] = get(median.dtype, origin, first, end, bench.tile(rows));
-    HWY_ALIGN double middle[kStrip];
-    for (std::size_t column = 0; column < kColumns; column += kStrip) {
+    HWY_ALIGN double middle[kColumns];
+    for (std::size_t column = 0; centers && column < kColumns; column += kStrip) {
       order(median, column, bench);
       for (std::size_t i = 0; i < kStrip; i += kWide) {
-        store_doubles(load_doubles(bench.strip(median.trim) + i), middle + i);
+        store_doubles(load_doubles(bench.strip(median.trim) + i), middle + column + i);
       }
-      for (std::size_t k = 0; k <= rows; ++k) {
-        const A* const from = bench.sources[k] + column;
-        double* const to = centered + k * kPitch + column;
-#pragma GCC unroll 8
-        for (std::size_t i = 0; i < kStrip; i += kWide) {
+    }
+    for (std::size_t k = 0; k <= rows; ++k) {
+      const A* const from = bench.sources[k];
+      double* const to = staged + k * kPitch;
+      if (centers) {
+#pragma GCC unroll 4
+        for (std::size_t i = 0; i < kColumns; i += kWide) {
           store_doubles(hn::Sub(load_doubles(from + i), load_doubles(middle + i)), to + i);
+        }
+      } else {
+#pragma GCC unroll 4
+        for (std::size_t i = 0; i < kColumns; i += kWide) {
+          store_doubles(load_doubles(from + i), to + i);
         }
       }
     }
@@ -326,12 +371,33 @@ HWY_INLINE void multiply(const double* left, const double* right, double* sums, 
   }
 }
 
-HWY_NOINLINE void multiply_all(const double* centered, std::size_t side, double* sums) {
+// The rows' next tiles, which start at `next`, are fetched meanwhile, a few at a time.
+HWY_NOINLINE void multiply_all(const Recipe& median, std::size_t next, const double* staged,
+                               double* sums) {
+  const std::size_t side = padded_side(median.values + 1);
+  const std::size_t size = float_size(median.dtype);
+  const std::size_t share = median.values / (side / kSide * (side / kSide + 1) / 2) + 1;
+  std::size_t fetched = 0;
   for (std::size_t i = 0; i < side; i += kSide) {
     for (std::size_t j = 0; j <= i; j += kSide) {
-      multiply(centered + i * kPitch, centered + j * kPitch, sums + i * side + j, side);
+      for (std::size_t k = 0; k < share && fetched < median.values; ++k) {
+        fetch(median.rows[fetched++] + next * size, kColumns * size);
+      }
+      multiply(staged + i * kPitch, staged + j * kPitch, sums + i * side + j, side);
     }
   }
+}
+
+// Whether some distance is so short beside its two rows that it would lose ten bits.
+bool cancels(const double* sums, std::size_t rows) {
+  const std::size_t side = padded_side(rows);
+  for (std::size_t i = 0; i < rows; ++i) {
+    for (std::size_t j = 0; j < i; ++j) {
+      const double both = sums[i * side + i] + sums[j * side + j];
+      if (both - 2 * sums[i * side + j] < both * 0x1p-10 || std::isinf(both)) return true;
+    }
+  }
+  return false;
 }
 
 bool blend_range(const Recipe& recipe, std::size_t rows, std::size_t first, std::size_t end,
@@ -341,19 +407,37 @@ bool blend_range(const Recipe& recipe, std::size_t rows, std::size_t first, std:
              : Tiles<float>::blend(recipe, rows, first, end, benches.floats, out);
 }
 
-void squares_range(DType dtype, std::span<const std::byte* const> rows, const std::byte* origin,
-                   std::size_t first, std::size_t end, double* sums) {
-  (dtype == DType::float64 ? Tiles<double>::squares : Tiles<float>::squares)(dtype, rows, origin,
-                                                                             first, end, sums);
+template <class A>
+auto square_of(const std::byte* origin) {
+  return origin == nullptr ? Tiles<A>::template square<true> : Tiles<A>::template square<false>;
 }
 
+void squares_range(DType dtype, std::span<const std::byte* const> rows, const std::byte* origin,
+                   std::size_t first, std::size_t end, double* sums) {
+  const auto square =
+      dtype == DType::float64 ? square_of<double>(origin) : square_of<float>(origin);
+  for (; first < end; first += kSpan) {
+    for (std::size_t k = 0; k < rows.size(); ++k) {
+      sums[k] += square(dtype, rows[k], origin, first, std::min(end, first + kSpan));
+    }
+  }
+}
+
+// Zero is as good a center as the medians unless some distance cancels, and it takes no sorting.
+// The first tile mostly shows which case it is.
 void gram_range(const Recipe& median, const std::byte* origin, std::size_t first, std::size_t end,
-                Benches& benches, double* centered, double* sums) {
-  for (; first < end; first += kColumns) {
-    median.dtype == DType::float64
-        ? Tiles<double>::center(median, origin, first, end, benches.doubles, centered)
-        : Tiles<float>::center(median, origin, first, end, benches.floats, centered);
-    multiply_all(centered, padded_side(median.values + 1), sums);
+                Benches& benches, double* staged, double* sums) {
+  const std::size_t rows = median.values + 1;
+  for (const bool centers : {false, true}) {
+    std::fill_n(sums, padded_side(rows) * padded_side(rows), 0.0);
+    for (std::size_t at = first; at < end; at += kColumns) {
+      median.dtype == DType::float64
+          ? Tiles<double>::stage(median, origin, centers, at, end, benches.doubles, staged)
+          : Tiles<float>::stage(median, origin, centers, at, end, benches.floats, staged);
+      multiply_all(median, at + kColumns, staged, sums);
+      if (!centers && at == first && cancels(sums, rows)) break;
+    }
+    if (!cancels(sums, rows)) return;
   }
 }
 
@@ -453,14 +537,14 @@ std::vector<double> gram(const Recipe& median, const std::byte* origin, ThreadPo
   const std::size_t side = padded_side(rows);
   Slices slices(median.count, rows, side * side, pool);
   std::vector<Benches> benches = make_benches(slices, median, rows);
-  std::vector<Aligned<double>> centered(slices.threads());
-  for (Aligned<double>& tile : centered) {
+  std::vector<Aligned<double>> staged(slices.threads());
+  for (Aligned<double>& tile : staged) {
     tile.fit(side * kPitch);
     std::fill(tile.get() + rows * kPitch, tile.get() + side * kPitch, 0.0);
   }
   const auto padded = slices.run([&](auto thread, auto first, auto end, double* sums) {
     HWY_DYNAMIC_DISPATCH(gram_range)
-    (median, origin, first, end, benches[thread], centered[thread].get(), sums);
+    (median, origin, first, end, benches[thread], staged[thread].get(), sums);
   });
   std::vector<double> products(rows * rows);
   for (std::size_t i = 0; i < rows; ++i) std::copy_n(&padded[i * side], rows, &products[i * rows]);

@@ -12,6 +12,9 @@ namespace libatoll::kernels::cpu {
 inline constexpr std::size_t kColumns = 256;
 /// They are sorted a strip at a time, so that a hundred rows fit the first cache.
 inline constexpr std::size_t kStrip = 64;
+/// Plain sums take this many columns of this many rows at a time.
+inline constexpr std::size_t kSpan = 16 << 10;
+inline constexpr std::size_t kGroup = 5;
 /// Tiles of doubles lie this far apart, which spreads them over the cache's sets.
 inline constexpr std::size_t kPitch = kColumns + 8;
 /// The Gram matrix is made in squares of this side, which fit the registers.
@@ -36,10 +39,12 @@ class Bench {
     sources.resize(rows);
     tiles_.fit(rows * kColumns);
     strips_.fit(values * kStrip);
+    span_.fit(kSpan);
   }
 
   A* tile(std::size_t row) const { return tiles_.get() + row * kColumns; }
   A* strip(std::size_t value) const { return strips_.get() + value * kStrip; }
+  double* span() const { return span_.get(); }
 
   /// Where each row's tile is now: in the row itself, or in tile().
   std::vector<const A*> sources;
@@ -47,6 +52,7 @@ class Bench {
  private:
   Aligned<A> tiles_;
   Aligned<A> strips_;
+  Aligned<double> span_;
 };
 
 /// A Highway target cannot export templates, so it gets both and uses one.
