@@ -148,6 +148,12 @@ void GuestList::lodge(PeerId id, const std::deque<Run>& runs) {
 // A run's last members stay until their guests have its last state.
 void GuestList::publish(int index) {
   const Progress& progress = ledger_.runs[index];
+  // A closing round has the last one's number, and none of its news.
+  Commit& last = last_rounds_[index];
+  if (last.epoch != progress.last.epoch &&
+      (progress.last.counted || last.record.number != progress.round ||
+       last.generation != progress.generation || last.run < 0))
+    last = progress.last;
   std::vector<PeerId> told;
   std::vector<PeerId> orphans;
   for (auto& [id, guest] : guests_) {
@@ -163,7 +169,7 @@ void GuestList::publish(int index) {
     }
   }
   if (!told.empty()) {
-    Bulletin news{progress.last, roster_.slots()};
+    Bulletin news{last, roster_.slots()};
     news.commit.released = progress.members.empty();
     roster_.send(told, std::move(news));
   }

@@ -53,6 +53,7 @@ class GuestList {
   Ledger& ledger_;
   Output& output_;
   std::map<PeerId, Guest> guests_;
+  std::map<int, Commit> last_rounds_;  // By run.
   std::set<std::string> expected_;
   std::set<PeerId> outdated_;  // The hosts whose guests have changed.
 };

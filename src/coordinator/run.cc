@@ -401,7 +401,8 @@ void Run::commit() {
     roster_.note(false, fmt::format("the run starts, with {} peers", peers));
   } else if (counted && !progress_.lockstep) {
     roster_.note(false, fmt::format("round {} committed at step {}, from {} of {} peers",
-                                    record.number, record.step, record.contributors.size(), peers));
+                                    record.number, record.step, record.contributors.size(),
+                                    std::max(peers, record.contributors.size())));
   }
   roster_.refresh();
   Commit news = progress_.last;

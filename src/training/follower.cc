@@ -60,8 +60,9 @@ Follower::Follower(Session& session, SharedModel& model, kernels::OuterStep step
 void Follower::catch_up(const coordinator::Behind& behind) {
   if (const auto earlier = std::exchange(generation_, behind.generation); earlier < 0) {
     first_round_ = behind.round;
-    log::info("{} catches up with round {}, from {} peers", session_.self().name, behind.round,
-              behind.donors.size());
+    log::write(session_.is_guest() ? log::Level::debug : log::Level::info,
+               fmt::format("{} catches up with round {}, from {} peers", session_.self().name,
+                           behind.round, behind.donors.size()));
   } else if (earlier != generation_) {
     round_ = newest_ = -1;
     pieces_.reset(count_pieces(replica_));

@@ -11,7 +11,7 @@ namespace libatoll::sim {
 
 using namespace std::chrono_literals;
 
-Cluster::Cluster(std::uint64_t seed, int founders, int latecomers, double silence)
+Cluster::Cluster(std::uint64_t seed, int founders, int latecomers, double silence, int guests)
     : world(seed), seed_(seed), coordinator_(world.add_host("coordinator")) {
   log::configure(log::Level::off);
   world.latency = world.between(20us, world.between(0, 1) == 0 ? 1ms : 40ms);
@@ -20,11 +20,15 @@ Cluster::Cluster(std::uint64_t seed, int founders, int latecomers, double silenc
 
   // As `atoll serve` would be, had it seen these names before.
   coordinator::Ledger ledger{.run_id = "run"};
-  for (int slot = 0; slot < founders + latecomers; ++slot) ledger.slots[name_of(slot)] = slot;
+  for (int slot = 0; slot < founders + latecomers + guests; ++slot)
+    ledger.slots[name_of(slot)] = slot;
   coordinator::Store(coordinator::folder_shelf(*coordinator_, "run")).save(ledger);
   options_ = {.folder = "run", .settings = {founders, 0, silence, true}};
+  for (int k = 0; k < guests; ++k)
+    options_.settings.guests.insert(name_of(founders + latecomers + k));
   server_ = std::make_unique<coordinator::Server>(*coordinator_, options_);
   invite_ = server_->invite();
+  guest_invite_ = server_->guest_invite();
   world.on_store = [this] {
     if (!server_) return;
     on_store(server_->ledger());
@@ -81,11 +85,12 @@ void Cluster::start(int slot, Duration delay, Program program) {
   env->run(delay, [this, slot, env = std::weak_ptr(env), program = std::move(program)] {
     Host& own = *env.lock();
     try {
-      SessionOptions options{.invite = invite_,
-                             .name = name_of(slot),
-                             .patience = 60s,
-                             .threads = 1,
-                             .background = false};
+      SessionOptions options{
+          .invite = options_.settings.guests.contains(name_of(slot)) ? guest_invite_ : invite_,
+          .name = name_of(slot),
+          .patience = 60s,
+          .threads = 1,
+          .background = false};
       configure(slot, options);
       Group group(Session::open(env.lock(), std::move(options)));
       program(group, own);

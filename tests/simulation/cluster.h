@@ -18,7 +18,8 @@ class Cluster {
   static constexpr double kSilence = 2;
 
   /// The network's figures come from the seed. The first view waits for `founders` peers.
-  Cluster(std::uint64_t seed, int founders, int latecomers = 0, double silence = kSilence);
+  Cluster(std::uint64_t seed, int founders, int latecomers = 0, double silence = kSilence,
+          int guests = 0);
 
   static std::string name_of(int slot) { return "p" + std::to_string(slot); }
   /// Its newest.
@@ -65,6 +66,7 @@ class Cluster {
   std::shared_ptr<Host> coordinator_;
   std::unique_ptr<coordinator::Server> server_;
   coordinator::Invite invite_;
+  coordinator::Invite guest_invite_;
 };
 
 /// Calls `test` with each seed until one fails, and names that one. ATOLL_SEED picks one seed, and

@@ -258,7 +258,7 @@ std::unique_ptr<net::Pending> Host::dial(const std::vector<net::Address>& addres
                                          const net::Identity& identity,
                                          const std::string& fingerprint, Duration limit,
                                          std::function<void(net::Dialed)> done) {
-  Host* target = world_.find(addresses.at(0).host);
+  Host* target = addresses.empty() ? nullptr : world_.find(addresses[0].host);
   struct Dial : net::Pending {
     std::unique_ptr<net::Pending> timer;
     Task attempt;

@@ -1,12 +1,38 @@
 #include "simulation/world.h"
 
 #include <fmt/core.h>
+#include <sched.h>
 
 #include <utility>
 
 #include "atoll/error.h"
 
 namespace libatoll::sim {
+namespace {
+
+// Only one thread runs at a time, and waking it on another core costs more than its turn. The
+// peers' threads are moved as they start.
+class OneCore {
+ public:
+  OneCore() {
+    ::sched_getaffinity(0, sizeof(before_), &before_);
+    move_to(::sched_getcpu());
+  }
+  ~OneCore() { ::sched_setaffinity(0, sizeof(before_), &before_); }
+  OneCore(const OneCore&) = delete;
+  OneCore& operator=(const OneCore&) = delete;
+
+  static void move_to(int core) {
+    cpu_set_t one{};
+    CPU_SET(core, &one);
+    ::sched_setaffinity(0, sizeof(one), &one);
+  }
+
+ private:
+  cpu_set_t before_{};
+};
+
+}  // namespace
 
 World::~World() {
   for (auto& [name, host] : hosts_) {
@@ -29,6 +55,8 @@ Host* World::find(const std::string& name) const {
 void World::schedule(Duration delay, Task task) { events_.emplace(now_ + delay, std::move(task)); }
 
 bool World::run(Duration limit) {
+  const OneCore pinned;
+  core_ = ::sched_getcpu();
   while (programs_ > 0 && !events_.empty() && events_.begin()->first <= limit) {
     const auto event = events_.extract(events_.begin());
     now_ = event.key();
@@ -99,6 +127,7 @@ void Host::run(Duration delay, Task program) {
   ++world_.programs_;
   thread_ = std::thread([this, program = std::move(program)] {
     baton_.acquire();
+    OneCore::move_to(world_.core_);
     program();
     --world_.programs_;
     world_.baton_.release();

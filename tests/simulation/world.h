@@ -1,12 +1,13 @@
 #pragma once
 
+#include <semaphore.h>
+
 #include <cstdint>
 #include <deque>
 #include <functional>
 #include <map>
 #include <memory>
 #include <random>
-#include <semaphore>
 #include <set>
 #include <string>
 #include <thread>
@@ -20,6 +21,25 @@ using net::Duration;
 using net::Task;
 
 class Host;
+
+/// Passes the turn between threads. The standard semaphore spins and yields first, which on a busy
+/// machine gives a whole time slice away at each pass.
+class Baton {
+ public:
+  Baton() { ::sem_init(&semaphore_, 0, 0); }
+  ~Baton() { ::sem_destroy(&semaphore_); }
+  Baton(const Baton&) = delete;
+  Baton& operator=(const Baton&) = delete;
+
+  void release() { ::sem_post(&semaphore_); }
+  void acquire() {
+    while (::sem_wait(&semaphore_) != 0) {
+    }
+  }
+
+ private:
+  sem_t semaphore_{};
+};
 
 /// Virtual time, and all that happens in it. One seed gives one history.
 ///
@@ -84,8 +104,9 @@ class World {
   std::multimap<std::int64_t, Task> faults_;
   std::int64_t writes_ = 0;
   std::uint64_t trace_ = 0;
+  int core_ = 0;
   int programs_ = 0;
-  std::binary_semaphore baton_{0};
+  Baton baton_;
 };
 
 struct Pipe;
@@ -177,7 +198,7 @@ class Host final : public net::Env, private net::Bell {
   std::uint32_t rings_ = 0;
   std::uint64_t naps_ = 0;
   bool asleep_ = false;
-  std::binary_semaphore baton_{0};
+  Baton baton_;
   std::thread thread_;
 };
 
