@@ -111,9 +111,8 @@ def compare(case: Case, updates: Any) -> tuple[Row, str]:
     def turn(name: str, rule: Callable[[Any], Any], given: Any) -> Callable[[], None]:
         return lambda: last.update({name: rule(given)})
 
-    calls = {"Atoll": (case.ours, updates), "NumPy": (case.theirs, updates)}
-    calls["PyTorch"] = (case.theirs, torch.from_numpy(updates))
-    ours, *theirs = time_all([turn(name, *call) for name, call in calls.items()])
+    calls = [turn("Atoll", case.ours, updates), turn("NumPy", case.theirs, updates)]
+    ours, *theirs = time_all([*calls, turn("PyTorch", case.theirs, torch.from_numpy(updates))])
     expected = last["NumPy"] if case.expected is None else case.expected(updates)
     error = np.linalg.norm(last["Atoll"] - expected) / np.linalg.norm(expected)
     if not error <= TOLERANCE:
@@ -150,7 +149,7 @@ def robust(sizes: tuple[tuple[int, int], ...] = SIZES, only: list[str] | None = 
             table.append([size, case.name, back_end, *row.timing(TARGET)])
             table[-1] += row.memory(updates.nbytes)
             ratios.append(row.rival.seconds / row.atoll.seconds)
-        if len(ratios) > 1:
+        if len(ratios) > 1 and not only:
             mean = statistics.geometric_mean(ratios)
             verdict = f"{MEAN_TARGET}x {results.verdict(mean >= MEAN_TARGET)}"
             table.append([size, "geometric mean", "", "", "", f"{mean:.2f}x", verdict, "", ""])

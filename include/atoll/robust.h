@@ -76,8 +76,9 @@ class Rule {
   };
 
   /// The updates and `out` are floating, have one dtype, shape and place, and `out` overlaps no
-  /// other tensor. It holds the result when the call returns. Throws std::invalid_argument if no
-  /// update is finite, and passes on what a callback throws; `out` is then undefined.
+  /// other tensor. On a GPU the work is ordered on its stream. It holds the result when the call
+  /// returns. Throws std::invalid_argument if no update is finite, and passes on what a callback
+  /// throws; `out` is then undefined.
   void operator()(std::span<const TensorView> updates, const TensorView& out,
                   const Context& context = {}) const;
   Explanation explain(std::span<const TensorView> updates, const TensorView& out,

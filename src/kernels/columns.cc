@@ -31,10 +31,11 @@ std::vector<Comparator> sorting_network(std::size_t values, std::size_t trim) {
   std::vector<bool> matters(values);
   for (std::size_t k = trim; k < values - trim; ++k) matters[k] = true;
   std::vector<Comparator> needed;
-  for (auto step = all.rbegin(); step != all.rend(); ++step) {
-    if (!matters[step->low] && !matters[step->high]) continue;
-    matters[step->low] = matters[step->high] = true;
-    needed.push_back(*step);
+  std::ranges::reverse(all);
+  for (const Comparator step : all) {
+    if (!matters[step.low] && !matters[step.high]) continue;
+    matters[step.low] = matters[step.high] = true;
+    needed.push_back(step);
   }
   std::ranges::reverse(needed);
   return needed;

@@ -123,8 +123,8 @@ TEST_P(Robust, InnerProductsGiveTheDistances) {
       rows.data.pop_back();
       const Matrix products = gram(rows, origin, workspace);
       const std::vector<double> from_origin = squares(rows, origin, workspace);
-      std::vector<std::vector<float>> x;
-      for (const Bytes& row : values) x.push_back(to_floats(dtype, row));
+      std::vector<std::vector<float>> x(values.size());
+      for (std::size_t k = 0; k < x.size(); ++k) x[k] = to_floats(dtype, values[k]);
       for (std::size_t i = 0; i < x.size(); ++i) {
         for (std::size_t j = 0; j < i; ++j) {
           double sum = 0;

@@ -41,8 +41,15 @@ HWY_INLINE Doubles load_doubles(const float* from) {
 
 HWY_INLINE void store_doubles(Doubles x, double* to) { hn::StoreU(x, kDoubles, to); }
 HWY_INLINE void store_doubles(Doubles x, float* to) {
-  const hn::Rebind<float, DoubleTag> tag;
-  hn::StoreU(hn::DemoteTo(tag, x), tag, to);
+  // Highway's emulation would turn infinity into the largest float.
+  if constexpr (HWY_TARGET == HWY_SCALAR || HWY_TARGET == HWY_EMU128) {
+    HWY_ALIGN double lanes[kWide];
+    hn::Store(x, kDoubles, lanes);
+    for (std::size_t i = 0; i < kWide; ++i) to[i] = static_cast<float>(lanes[i]);
+  } else {
+    const hn::Rebind<float, DoubleTag> tag;
+    hn::StoreU(hn::DemoteTo(tag, x), tag, to);
+  }
 }
 
 HWY_INLINE double total(Doubles x) { return hn::GetLane(hn::SumOfLanes(kDoubles, x)); }
