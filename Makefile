@@ -19,6 +19,8 @@ setup: $(VENV)/.requirements
 # The same, with the MPI and Gloo modules and the C++ tests, examples and benchmarks.
 develop: $(VENV)/.requirements
 	scripts/install-packages engines
+	@# A rival to compare with. What it depends on beside SciPy is large, and its rules do without.
+	@$(BIN)/pip install --quiet --no-deps byzfl==0.0.11
 	@$(call install,ON)
 
 install = echo "Building Atoll" && $(BIN)/pip install --quiet --no-build-isolation --no-deps \

@@ -197,7 +197,7 @@ def recovery(short: bool = False) -> None:
     notes = [
         f"Times: the median (and the worst), with {small:.0f}M parameters and rounds back to back.",
         "  The target is for the worst: a second, a calm round, and `silence` for a frozen peer.",
-        "Useful work: committed steps as a share of the live peers' time (and in a calm round),",
+        "Useful work: the time of committed steps as a share of live peers' (and in a calm round),",
         f"  with {large:.1f}M parameters and rounds of {TRAINING.sync_every} steps that sleep "
         f"{TRAINING.step_seconds:g} s.",
         "  A killed peer is restarted at once, and is live once it has built its model.",

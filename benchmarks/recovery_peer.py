@@ -37,12 +37,18 @@ class Trainer:
         self.optimizer = torch.optim.SGD(self.model.parameters(), lr=1e-3)
         self._gradient = torch.randn(TENSOR, generator=torch.Generator().manual_seed(os.getpid()))
         self._report, self._work = report, work
-        self._worked = 0.0
+        self._worked = self._began = 0.0
+        # This comes before the libraries' hooks, in which rounds take place.
+        self.optimizer.register_step_post_hook(self._count)
         report("up")
 
+    def _count(self, *_: object) -> None:
+        self._worked += time.monotonic() - self._began if self._began else 0
+        self._began = 0
+
     def step(self, number: int) -> None:
+        self._began = time.monotonic()
         time.sleep(self._work.step_seconds)
-        self._worked += self._work.step_seconds
         self.optimizer.zero_grad()
         self.model[number % len(self.model)].grad = self._gradient.clone()
         self.optimizer.step()

@@ -18,6 +18,7 @@ import recovery
 import results
 import robust
 import slow_links
+import zeno_round
 from results import Figure, Row
 
 HERE = Path(__file__).resolve().parent
@@ -147,6 +148,7 @@ BENCHMARKS = {
     "data-parallel": data_parallel,
     "recovery": recovery.recovery,
     "robust": robust.robust,
+    "zeno": zeno_round.zeno_round,
 }
 
 

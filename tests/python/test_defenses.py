@@ -3,11 +3,16 @@
 import collections
 import copy
 import dataclasses
+import itertools
 import random
+import re
+import subprocess
+import sys
 
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from torch import nn
 
 import atoll
@@ -24,7 +29,7 @@ from atoll.robust import (
     TrimmedMean,
     Zeno,
 )
-from harness import die
+from harness import PATIENCE, ROOT, die
 from journal import MEAN
 
 RULES = [
@@ -275,3 +280,15 @@ def test_owners_must_agree_on_the_rule(peers):
     results = peers(3, peer, may_raise=atoll.Mismatch)
     assert results[:2] == ["joined"] * 2
     assert "defense is none on this peer and Median() in the run" in results[2]
+
+
+def test_the_papers_experiment_runs(tmp_path):
+    for part, label, number in itertools.product(["train", "test"], range(10), range(2)):
+        folder = tmp_path / "images" / part / f"class{label}"
+        folder.mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (32, 32), (25 * label, 99 * number, 0)).save(folder / f"{number}.jpg")
+    options = ["--data", "images", "--steps", "2", "--faulty", "12", "--faults", "sign flips"]
+    command = [sys.executable, ROOT / "examples/zeno_cifar.py", *options]
+    printed = subprocess.check_output(command, cwd=tmp_path, text=True, timeout=PATIENCE)
+    assert re.search(r"\| 12, sign flips( \| [\d.]+%){6} \|", printed) and "stopped" not in printed
+    assert (tmp_path / "zeno-cifar/zeno-cifar.png").stat().st_size > 0
