@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 import random
 import sys
 import threading
@@ -22,8 +23,8 @@ _GENERATORS = threading.RLock()
 
 def transforming(transform: Transform, tensors: bool) -> Callable[[np.ndarray], None]:
     """The function gets an array of its own, as a tensor if the run is PyTorch's."""
-    if not callable(transform):
-        raise TypeError(f"transform must be a function, not {transform!r}")
+    if not callable(transform) or isinstance(transform, type):
+        raise TypeError(f"transform must be a function or an object to call, not {transform!r}")
 
     def apply(borrowed: np.ndarray) -> None:
         try:
@@ -83,9 +84,10 @@ class Validation:
         self._kind: type | None = None
         self._batch: Any = None
         self._seed = 0
+        self._interruption: BaseException | None = None
 
     def _next(self) -> Any:
-        # It follows from this peer's own seed: a run repeats, and a guest cannot foresee it.
+        # It follows from this peer's own seed, so that a run repeats.
         torch = sys.modules.get("torch")
         own = torch.initial_seed() if torch else int(np.random.get_state()[1][0])  # type: ignore[index]
         self._seed = random.Random(f"{own} {self._seed}").getrandbits(32)
@@ -112,8 +114,18 @@ class Validation:
         """A loss that draws random numbers gets the same at every point, on every owner."""
         function = self._rule.loss
         assert function is not None
-        with _seeded(self._seed):
-            value = self._evaluate(lambda model: function(model, self._batch))
+        # The core takes an error at a guest's update for a bad score, unless the next call raises.
+        if self._interruption is not None:
+            raise self._interruption
+        try:
+            with _seeded(self._seed):
+                value = self._evaluate(lambda model: function(model, self._batch))
+        except (KeyboardInterrupt, SystemExit) as interruption:
+            self._interruption = interruption
+            raise
+        if not hasattr(value, "__float__") or math.prod(getattr(value, "shape", ())) != 1:
+            kind = getattr(value, "shape", type(value).__name__)
+            raise TypeError(f"Zeno's loss must return one number, not {kind}")
         return float(value.item() if hasattr(value, "item") else value)
 
 

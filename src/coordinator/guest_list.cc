@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "base/log.h"
 #include "coordinator/grants.h"
 
 namespace libatoll::coordinator {
@@ -23,6 +24,8 @@ void GuestList::greet(PeerId id, const Hello& hello) {
   };
   if (hello.contact.engine != "stream")
     return refuse(Failure::refused, "a guest can use only the stream engine");
+  if (log::printable(hello.name) != hello.name)
+    return refuse(Failure::refused, "a guest's name must be printable, so that it can be banned");
   if (guests_.size() == kMostGuests)
     return refuse(Failure::refused, fmt::format("a run takes at most {} guests", kMostGuests));
   // Many share an invite, so none may push another out. One that comes back may be its own ghost.
@@ -47,8 +50,7 @@ void GuestList::take(PeerId id, FromPeer message) {
   if (auto* entry = std::get_if<Enter>(&message);
       entry != nullptr && entry->purpose == Purpose::train && entry->report.passed >= 0) {
     // What is left on its link of one run must not pass for the next one's.
-    if (std::exchange(guest.has_entered, true))
-      return dismiss(id, Failure::removed, "it starts another run");
+    if (std::exchange(guest.has_entered, true)) return dismiss(id, Failure::removed, kNextRun);
     expected_.erase(guest.member.name);
     guest.entry = std::move(*entry);
   } else if (const auto* withdraw = std::get_if<Withdraw>(&message)) {
@@ -56,7 +58,7 @@ void GuestList::take(PeerId id, FromPeer message) {
     unlodge(guest);
     roster_.send(id, Dismissal{withdraw->ticket});
   } else if (const auto* broken = std::get_if<Broken>(&message)) {
-    if (broken->peer == guest.host && guest.host != 0)
+    if (broken->peer == guest.host && guest.host != 0 && !guest.heard_of_end)
       dismiss(id, Failure::removed, "it lost the link to its host");
   } else if (std::holds_alternative<Bye>(message)) {
     remove(id, "it left");
@@ -82,6 +84,11 @@ void GuestList::dismiss(PeerId id, Failure failure, const std::string& reason) {
   remove(id, reason);
 }
 
+void GuestList::make_room() {
+  if (!guests_.empty())
+    dismiss(guests_.rbegin()->first, Failure::refused, "an owner needs its slot");
+}
+
 bool GuestList::on_process_ended(const std::string& name) {
   expected_.erase(name);
   if (const PeerId id = named(name); id != 0) remove(id, "its process ended");
@@ -95,7 +102,8 @@ void GuestList::summon(PeerId host, const Summons& summons) {
 }
 
 void GuestList::dismiss_for(PeerId host, PeerId id, Failure failure, const std::string& reason) {
-  if (has(id) && guests_.at(id).host == host) dismiss(id, failure, reason);
+  if (has(id) && guests_.at(id).host == host && !guests_.at(id).heard_of_end)
+    dismiss(id, failure, reason);
 }
 
 void GuestList::lodge(PeerId id, const std::deque<Run>& runs) {
@@ -106,8 +114,9 @@ void GuestList::lodge(PeerId id, const std::deque<Run>& runs) {
     Commit last = ledger_.runs[index].last;
     last.epoch = 0;
     last.released = true;
-    return roster_.send(id,
-                        Lodging{std::exchange(guest.entry, {})->ticket, {}, {}, std::move(last)});
+    return roster_.send(
+        id,
+        Lodging{std::exchange(guest.entry, {})->ticket, {}, {}, std::move(last), roster_.slots()});
   }
   if (roster_.complete_with(0))
     return dismiss(id, Failure::error, "the processes of all owners have ended");
@@ -129,6 +138,11 @@ void GuestList::lodge(PeerId id, const std::deque<Run>& runs) {
           .member;
   if (progress.lockstep || host.contact.engine != "stream")
     return dismiss(id, Failure::refused, "only a DiLoCo run on the stream engine admits guests");
+  if (*room == 0) {
+    return dismiss(id, Failure::refused,
+                   "the run has no defense that withstands a guest beside its owners. With "
+                   "defense=Zeno(loss, data) on the owners, it admits any number");
+  }
   if (lodged >= *room) {
     return dismiss(id, Failure::refused,
                    fmt::format("the run's defense withstands {} guests, and it has {}. "
@@ -142,7 +156,7 @@ void GuestList::lodge(PeerId id, const std::deque<Run>& runs) {
   host.contact.local_socket.clear();
   host.contact.local_token.clear();
   roster_.send(id, Lodging{std::exchange(guest.entry, {})->ticket, std::move(host),
-                           runs[index].spec(), progress.last});
+                           runs[index].spec(), progress.last, roster_.slots()});
 }
 
 // A run's last members stay until their guests have its last state.
@@ -157,12 +171,12 @@ void GuestList::publish(int index) {
   std::vector<PeerId> told;
   std::vector<PeerId> orphans;
   for (auto& [id, guest] : guests_) {
-    if (guest.host == 0 || guest.run != index) continue;
+    if (guest.host == 0 || guest.run != index || guest.heard_of_end) continue;
     const bool over = progress.members.empty() && progress.released.contains(guest.host) &&
                       progress.survivors.contains(guest.host);
     if (!over && !progress.members.contains(guest.host)) {
       orphans.push_back(id);
-    } else if (guest.heard != progress.round || guest.heard_of_end != over) {
+    } else if (guest.heard != progress.round || over) {
       guest.heard = progress.round;
       guest.heard_of_end = over;
       told.push_back(id);

@@ -24,6 +24,8 @@ class GuestList {
   void take(PeerId id, FromPeer message);
   void remove(PeerId id, const std::string& reason);
   void dismiss(PeerId id, Failure failure, const std::string& reason);
+  /// Frees the newest one's slot.
+  void make_room();
   /// Says whether it was a guest's.
   bool on_process_ended(const std::string& name);
 

@@ -137,6 +137,7 @@ void Machine::greet(PeerId id, const Hello& hello) {
   if (hello.grant.guest) return guests_.greet(id, hello);
   if (const PeerId guest = guests_.named(hello.name); guest != 0)
     guests_.dismiss(guest, Failure::refused, "an owner was given its name");
+  if (!roster_.has_slot_for(hello) && roster_.named(hello.name).empty()) guests_.make_room();
   if (!roster_.add(id, hello)) return;
   if (hello.former_slot || std::ranges::any_of(runs_, &Run::alive)) {
     roster_.introduce(id);

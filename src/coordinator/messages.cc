@@ -44,7 +44,7 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(CallIn, round)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Behind, ticket, generation, round, donors)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Followers, peers)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Guests, members)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Lodging, ticket, host, spec, commit)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Lodging, ticket, host, spec, commit, slots)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Bulletin, commit, slots)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Dismissal, ticket, failure, reason)
 

@@ -380,7 +380,11 @@ struct Lodging {
   Member host;
   Spec spec;
   Commit commit;
+  int slots = 0;
 };
+
+/// Why a guest is sent away to connect anew between two runs.
+inline constexpr const char* kNextRun = "it starts another run";
 
 /// Tells guests of a round. It is released if the owners have left the run.
 struct Bulletin {

@@ -24,7 +24,7 @@ void Recovery::take(PeerId id, FromPeer message) {
     }
     return;
   }
-  if (const auto* hello = std::get_if<Hello>(&message)) {
+  if (const auto* hello = std::get_if<Hello>(&message); hello != nullptr && !hello->grant.guest) {
     for (const PeerId old : roster_.named(hello->name)) away_.erase(old);
   }
   result_.backlog.emplace_back(id, std::move(message));

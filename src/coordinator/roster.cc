@@ -29,7 +29,8 @@ Roster::Roster(Settings settings, Ledger& ledger, Output& output)
   if (peers_.size() < ledger_.view.members.size()) horizon_ = kNever;
 }
 
-// A name keeps its slot while it is away, unless a newcomer finds no other.
+// An owner's name keeps its slot while it is away, unless another owner finds no other. A guest's
+// keeps it only until somebody comes.
 std::optional<int> Roster::choose_slot(const Hello& hello) const {
   const int limit = settings_.slots > 0 ? settings_.slots : kMostSlots;
   const auto own = ledger_.slots.find(hello.name);
@@ -37,10 +38,8 @@ std::optional<int> Roster::choose_slot(const Hello& hello) const {
     return own->second;
   }
   std::set<int> reserved;
-  std::set<int> of_owners;
   for (const auto& [name, slot] : ledger_.slots) {
-    reserved.insert(slot);
-    if (!is_a_guests(ledger_, name)) of_owners.insert(slot);
+    if (!is_a_guests(ledger_, name) || settings_.guests.contains(name)) reserved.insert(slot);
   }
   if (const int former = hello.former_slot.value_or(-1); former >= 0 && former < limit &&
                                                          !hello.grant.guest && !is_taken(former) &&
@@ -51,8 +50,7 @@ std::optional<int> Roster::choose_slot(const Hello& hello) const {
   for (int slot = 0; slot < limit; ++slot) {
     if (is_taken(slot)) continue;
     if (!reserved.contains(slot)) return slot;
-    // A guest takes over only another guest's, so that it cannot make an owner's name its own.
-    if (!first_vacant && !(hello.grant.guest && of_owners.contains(slot))) first_vacant = slot;
+    if (!first_vacant && !hello.grant.guest) first_vacant = slot;
   }
   return first_vacant;
 }
@@ -125,13 +123,14 @@ std::optional<Member> Roster::seat(PeerId id, const Hello& hello) {
     while (!named(name).empty() || ledger_.slots.contains(name) || ledger_.banned.contains(name))
       name += '+';
   }
-  slots_used_ = std::max(slots_used_, *slot + 1);
+  if (!hello.grant.guest) slots_used_ = std::max(slots_used_, *slot + 1);
   return Member{id, name, *slot, hello.contact};
 }
 
 int Roster::slots() const {
   if (settings_.slots > 0) return settings_.slots;
-  return std::max(settings_.peers + static_cast<int>(settings_.guests.size()), slots_used_);
+  return std::max({settings_.peers + static_cast<int>(settings_.guests.size()), slots_used_,
+                   lent_.empty() ? 0 : *lent_.rbegin() + 1});
 }
 
 void Roster::welcome(PeerId id, bool resumed) {

@@ -67,6 +67,7 @@ class Roster {
   bool add(PeerId id, const Hello& hello);
   /// The same for a guest, whom the roster knows only by that slot.
   std::optional<Member> lend_slot(PeerId id, const Hello& hello);
+  bool has_slot_for(const Hello& hello) const { return choose_slot(hello).has_value(); }
   void return_slot(int slot) { lent_.erase(slot); }
   int slots() const;
   /// Answers a Hello, and closes the connection.

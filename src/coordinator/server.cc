@@ -182,8 +182,6 @@ void Server::greet(Call call, Hello hello) {
     refusal =
         "the coordinator does not accept this invite: it is wrong or was revoked. Ask for "
         "the current one";
-  } else if (grant->expires != 0 && std::time(nullptr) >= grant->expires && hello.resumes == 0) {
-    refusal = "this invite has expired. Ask for a new one";
   }
   if (!refusal.empty()) {
     log::info("refused a connection: {}", refusal);
@@ -206,6 +204,8 @@ void Server::greet(Call call, Hello hello) {
   // that.
   if (id == 0 && hello.repeated)
     return send_last(call, removal("it lost its connection to the coordinator"));
+  if (id == 0 && grant->expires != 0 && std::time(nullptr) >= grant->expires)
+    return send_last(call, {0, Failure::refused, "this invite has expired. Ask for a new one"});
   if (id == 0) id = ((ledger().starts - 1) << 32) + call;
 
   Connection& connection = connections_.at(call);

@@ -150,8 +150,13 @@ void Session::take(ToPeer message) {
                    ++guests_version_;
                  },
                  [&](Bulletin& news) {
+                   over_ = news.commit.released;
                    bulletin_ = std::move(news.commit);
                    slots_ = news.slots;
+                 },
+                 [&](Lodging& lodging) {
+                   slots_ = lodging.slots;
+                   decide(lodging.ticket, lodging);
                  },
                  [](Notice& notice) { log::warning("{}", notice.text); },
                  [&](Dismissal& dismissal) {

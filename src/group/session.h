@@ -215,12 +215,16 @@ class Session {
   std::optional<coordinator::Commit> take_bulletin() { return std::exchange(bulletin_, {}); }
   /// Whether its update from that round is wanted now, or is too late. Very cheap.
   bool is_due(std::int64_t round) const { return due_ >= round; }
+  /// Whether the owners have left its run.
+  bool is_over() const { return over_; }
   /// A guest is never in a view, so it says itself when it is back in the run.
   void note_admission() { outside_since_.reset(); }
 
   /// A peer is in one run at a time.
   std::atomic<bool> in_run = false;
   int runs_passed = 0;
+  /// Owners score different numbers of updates, so no call of theirs could match another's.
+  std::atomic<bool> scoring = false;
 
   /// The attempt at an atomic block that is under way. The rest belongs to its thread.
   struct Block {
@@ -288,6 +292,7 @@ class Session {
   std::vector<coordinator::Member> guests_;
   std::uint64_t guests_version_ = 0;
   std::optional<coordinator::Commit> bulletin_;
+  bool over_ = false;
   std::atomic<std::int64_t> due_ = -1;
   bool has_followers_ = false;  // These two are the loop's.
   bool has_guests_ = false;

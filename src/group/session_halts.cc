@@ -120,6 +120,7 @@ void Session::require_owner() const {
 
 void Session::require_membership() const {
   require_owner();
+  if (scoring) throw Error("Zeno's loss and data must not call the group");
   if (view_.epoch == 0) {
     throw Error(was_in_view_
                     ? "this peer is out of the view, since its atomic block failed or it was "

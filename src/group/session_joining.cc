@@ -76,6 +76,7 @@ void Session::forget_all() {
   guests_.clear();
   ++guests_version_;
   bulletin_.reset();
+  over_ = false;
   due_ = -1;
   mailbox_.errand_is_due = has_followers_ = has_guests_ = false;
 }
@@ -86,7 +87,8 @@ void Session::rejoin() {
   while (true) {
     // MPI has no way to take a process back.
     if (engine_name_ == "mpi") raise(*removal_);
-    if (!outside_since_) log::warning("{}; connecting again", removal_->reason);
+    if (!outside_since_ && !(is_guest() && removal_->reason.ends_with(kNextRun)))
+      log::warning("{}; connecting again", removal_->reason);
     const net::Duration outside = env_->now() - outside_since_.value_or(env_->now());
     outside_since_ = env_->now() - outside;
     if (outside >= options_.patience) {

@@ -25,6 +25,8 @@ using training::require;
 constexpr std::int64_t kWarmupSteps = 300;
 constexpr double kLeastGuestGrace = 1;
 
+struct Terminated {};
+
 DiLoCoOptions checked(DiLoCoOptions o) {
   require(o.sync_every >= 1, "sync_every must be at least 1", static_cast<double>(o.sync_every));
   require(o.outer_lr > 0 && std::isfinite(static_cast<float>(o.outer_lr)),
@@ -76,7 +78,7 @@ class DiLoCo::Trainer final : public training::Member {
   }
 
   void join() override {
-    if (visit_) compare_models();
+    if (visit_) check_fit();
     round(false);
   }
 
@@ -156,11 +158,18 @@ class DiLoCo::Trainer final : public training::Member {
         parse_compression(std::ranges::find(run, "compression", &Spec::value_type::first)->second);
   }
 
-  void compare_models() const {
+  void check_fit() const {
     Spec own;
     model_->describe(own);
     Spec theirs = visit_->spec();
     if (theirs.empty()) return;
+    const Commit& run = visit_->heard();
+    if (!holds_.run.empty() && (holds_.run != run.id || holds_.round > run.record.number)) {
+      throw Refused(log::printable(fmt::format(
+          "this guest's checkpoint is of round {} of run {}, and this is round {} of run {}. To "
+          "join, give it another folder",
+          holds_.round, holds_.run, run.record.number, run.id)));
+    }
     theirs.erase(theirs.begin(), theirs.begin() + std::ssize(spec()) - std::ssize(own));
     if (const auto why = difference(own, theirs)) {
       throw Mismatch(
@@ -185,12 +194,26 @@ class DiLoCo::Trainer final : public training::Member {
   // A plain loop cannot be ended with the run, so its steps after that are only dropped.
   Result persist(Report& report) override {
     if (!visit_) return Member::persist(report);
-    const bool brings_work = report.has_work && !training::Termination::requested();
     Result result;
-    result.commit =
-        visit_->attend(*model_, holds_, brings_work, outer_step(false), result.own_update_bad);
+    try {
+      // After SIGTERM it waits for nothing but the rest of a state that it has half of.
+      const std::function<void()> check = [this, since = session_.env().now()]() mutable {
+        const net::Duration now = session_.env().now();
+        if (!training::Termination::requested()) since = now;
+        if (!training::Termination::requested() || state_ != State::member) return;
+        if (!model_->spoiled()) throw Terminated{};
+        if (net::seconds(now - since) > session_.self().silence)
+          throw Timeout("this guest got SIGTERM before it had caught up with the run");
+      };
+      const ScopedValue bounded(session_.bounds, {.check = &check});
+      result.commit = visit_->attend(*model_, holds_, report.has_work, outer_step(false),
+                                     result.own_update_bad);
+    } catch (const Terminated&) {
+      result.commit = visit_->reached();
+    }
     Commit& commit = result.commit;
     commit.counted = state_ == State::member && commit.record.number != record_.number;
+    if (!commit.counted) commit.record.rejected.clear();
     commit.released = report.leaving || commit.epoch == 0 || (commit.released && has_loop_);
     if (commit.released) session_.withdraw(commit.run);
     result.bytes_sent = visit_->take_bytes_sent();

@@ -33,6 +33,11 @@ struct Misconduct {
 
 }  // namespace
 
+void Host::Penalty::note(bool missed, double wait, net::Duration now) {
+  misses = std::clamp(misses + (missed ? 1 : -1), 0, kMostDoublings);
+  until = std::max(until, now + net::from_seconds(std::ldexp(kRestPerWait * wait, misses - 1)));
+}
+
 Host::Host(Session& session, SharedModel& model, const std::int64_t& round)
     : session_(session), model_(model), round_(round), form_(model.form()), values_(form_.room()) {}
 
@@ -265,10 +270,15 @@ void Host::call_early(double seconds_left) {
   call([&](const Guest& guest) { return guest.slow && guest.lead >= seconds_left; });
 }
 
+// Only those that are here at its start are waited for, so it ends within the grace and allowance.
 void Host::wait_for_updates(Wire& wire, const Timing& timing) {
   const net::Duration start = session_.env().now();
   const double silence = session_.self().silence;
-  std::map<coordinator::PeerId, double> waits;
+  std::map<coordinator::PeerId, std::pair<std::string, double>> waits;
+  for (const auto& [id, guest] : guests_) {
+    if (is_near(guest) && start >= (guest.proven ? guest.penalty : newcomers_).until)
+      waits[id] = {guest.member.name, 0};
+  }
   wire.drive([&] {
     const bool moved = pump();
     shelve_frozen();
@@ -278,34 +288,43 @@ void Host::wait_for_updates(Wire& wire, const Timing& timing) {
       return waited >= timing.grace || (guest.slow && timing.calls_early);
     });
     bool any = false;
-    for (const auto& [id, guest] : guests_) {
-      if (has_delivered(guest) || !is_near(guest) || start < guest.unawaited_until) continue;
-      if (const auto called = guest.called) {
+    for (auto& [id, wait] : waits) {
+      const auto found = guests_.find(id);
+      if (found == guests_.end() || has_delivered(found->second)) continue;
+      if (const auto called = found->second.called) {
         const net::Duration since = std::max(*called, start);
         if (net::seconds(now - since) > allowance() ||
-            net::seconds(now - std::max(since, guest.heard)) > silence) {
+            net::seconds(now - std::max(since, found->second.heard)) > silence) {
           continue;
         }
       }
-      waits[id] = waited;
+      wait.second = waited;
       any = true;
     }
     return !any ? Wire::Progress::done : moved ? Wire::Progress::some : Wire::Progress::none;
   });
 
+  const net::Duration now = session_.env().now();
+  double longest_miss = 0;
+  double longest_excess = 0;
   for (const auto& [id, wait] : waits) {
+    const auto& [name, seconds] = wait;
     const auto found = guests_.find(id);
-    if (found == guests_.end()) continue;
-    Guest& guest = found->second;
-    const bool missed = !has_delivered(guest);
-    guest.misses = std::clamp(guest.misses + (missed ? 1 : -1), 0, kMostDoublings);
-    if (missed) guest.lead = std::max(2 * guest.lead, wait);
-    guest.slow |= missed;
-    if (missed || wait > timing.grace + std::max(silence, timing.round / 4)) {
-      guest.unawaited_until = session_.env().now() +
-                              net::from_seconds(std::ldexp(kRestPerWait * wait, guest.misses - 1));
+    const bool missed = found == guests_.end() || !has_delivered(found->second);
+    const bool excessive = missed || seconds > timing.grace + std::max(silence, timing.round / 4);
+    if (missed) longest_miss = std::max(longest_miss, seconds);
+    if (excessive) longest_excess = std::max(longest_excess, seconds);
+    if (found == guests_.end()) {
+      gone_.try_emplace(name, "it was late: it went away while the round waited for it");
+      continue;
     }
+    Guest& guest = found->second;
+    guest.penalty.note(missed, excessive ? seconds : 0, now);
+    if (missed) guest.lead = std::max(2 * guest.lead, seconds);
+    guest.slow |= missed;
   }
+  if (start >= newcomers_.until || longest_excess > 0)
+    newcomers_.note(longest_miss > 0, longest_excess, now);
 }
 
 void Host::collect(Wire& wire, const Timing& timing, Offers& offers) {
@@ -313,11 +332,12 @@ void Host::collect(Wire& wire, const Timing& timing, Offers& offers) {
   if (!waited_) wait_for_updates(wire, timing);
   waited_ = true;
   offers.absent = gone_;
-  for (const auto& [id, guest] : guests_) {
+  for (auto& [id, guest] : guests_) {
     if (!has_delivered(guest) || guest.flaw == kLate) {
       if (guest.holds >= 0 || is_near(guest)) offers.absent[guest.member.name] = kLate;
       continue;
     }
+    guest.proven = true;
     const auto read = [this, start = guest.shelf * form_.layout().wire_bytes()](std::size_t chunk,
                                                                                 std::byte* room) {
       updates_.read(start + form_.offset(chunk), {room, form_.bytes(chunk)});

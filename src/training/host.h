@@ -37,6 +37,13 @@ class Host {
   void see_off();
 
  private:
+  // Keeps rounds from waiting for a time, which doubles with each miss.
+  struct Penalty {
+    void note(bool missed, double wait, net::Duration now);
+
+    int misses = 0;
+    net::Duration until{};
+  };
   struct Guest {
     coordinator::Member member;
     std::size_t shelf = 0;  // Which update's room in the spool is its own.
@@ -54,8 +61,8 @@ class Host {
     std::optional<net::Duration> called;  // In this round.
     bool slow = false;
     double lead = 0;
-    int misses = 0;
-    net::Duration unawaited_until{};
+    bool proven = false;  // It has delivered in time.
+    Penalty penalty;
   };
 
   void update_list();
@@ -81,6 +88,7 @@ class Host {
   std::map<coordinator::PeerId, Guest> guests_;
   std::set<coordinator::PeerId> expelled_;
   std::map<std::string, std::string> gone_;  // In this round, with the reason.
+  Penalty newcomers_;  // They share one, since a guest can always come back as another.
   std::uint64_t list_ = 0;
   std::int64_t open_round_ = -1;
   bool waited_ = false;  // In this round, after which no update is taken.

@@ -8,6 +8,7 @@
 #include <numeric>
 
 #include "base/bytes.h"
+#include "base/log.h"
 #include "group/direct_reduce.h"
 #include "kernels/convert.h"
 #include "robust/zeno.h"
@@ -19,6 +20,8 @@ namespace {
 
 namespace zeno = robust::zeno;
 
+// In lengths of the longest owner's update. A loss does not see every way in which one can be huge.
+constexpr double kLongestOfAGuest = 100;
 constexpr double kUnscored = std::numeric_limits<double>::quiet_NaN();
 
 // The sum of the candidates, each times its weight. A holder adds its own up before it sends them,
@@ -89,7 +92,7 @@ class Scoring {
       : panel_(panel), all_(panel.candidates), rule_(rule), rate_(rate), probe_(probe) {}
 
   void drop_worst() {
-    const std::vector<zeno::Reference> scored = score_whole(true);
+    const std::vector<zeno::Reference> scored = score_guests_whole(score_owners());
     std::vector<double> scores(all_.size());
     for (std::size_t i = 0; i < all_.size(); ++i) all_[i].score = scores[i] = scored[i].score;
     const std::vector<std::size_t> kept = zeno::best(scores, *rule_.drop);
@@ -101,7 +104,7 @@ class Scoring {
 
   // An owner's update may be bad too, so the reference is the best of theirs.
   void screen() {
-    const std::vector<zeno::Reference> owners = score_whole(false);
+    const std::vector<zeno::Reference> owners = score_owners();
     std::optional<std::size_t> best;
     for (std::size_t i = 0; i < all_.size(); ++i) {
       if (zeno::is_usable(owners[i]) && (!best || owners[i].score > owners[*best].score)) best = i;
@@ -166,46 +169,89 @@ class Scoring {
   }
 
   // Scoring is slow, so it looks for the coordinator's word in between.
-  double score(const ReadUpdate& update, double factor, double length) {
+  void look_for_news() {
     panel_.wire.drive([] { return Wire::Progress::done; });
+  }
+
+  double score(const ReadUpdate& update, double factor, double length) {
+    look_for_news();
     if (!before_) before_ = probe_.loss_at_start();
     return zeno::score(*before_, probe_.loss_after(update, rate_ * factor), factor * length,
                        rule_.rho);
   }
 
-  std::vector<zeno::Reference> score_whole(bool guests_too) {
-    std::vector<double> table(2 * all_.size(), kUnscored);
+  // A loss that fails at a guest's point, and not at the start, fails by that guest's fault.
+  double score_untrusted(const ReadUpdate& update, double factor, double length) {
+    if (!before_) before_ = probe_.loss_at_start();
+    look_for_news();
+    try {
+      return zeno::score(*before_, probe_.loss_after(update, rate_ * factor), factor * length,
+                         rule_.rho);
+    } catch (const std::exception& error) {
+      log::debug("the loss failed at a guest's update: {}", error.what());
+    }
+    probe_.loss_at_start();
+    return kUnscored;
+  }
+
+  std::vector<zeno::Reference> share(const std::vector<zeno::Reference>& own) {
+    std::vector<double> table;
+    for (const auto& [length, score] : own) table.insert(table.end(), {length, score});
+    panel_.share(table, 2);
+    std::vector<zeno::Reference> all;
+    for (std::size_t i = 0; i < table.size(); i += 2) all.push_back({table[i], table[i + 1]});
+    return all;
+  }
+
+  std::vector<zeno::Reference> score_owners() {
+    std::vector<zeno::Reference> scored(all_.size(), {kUnscored, kUnscored});
     for (std::size_t i = 0; i < all_.size(); ++i) {
       const Candidate& one = all_[i];
-      if (!panel_.holds(one) || !one.flaw.empty() || (one.guest && !guests_too)) continue;
-      table[2 * i] = length_of(one.read);
-      table[2 * i + 1] = score(one.read, 1, table[2 * i]);
+      if (!panel_.holds(one) || !one.flaw.empty() || one.guest) continue;
+      scored[i].length = length_of(one.read);
+      scored[i].score = score(one.read, 1, scored[i].length);
     }
-    panel_.share(table, 2);
-    std::vector<zeno::Reference> scored;
-    for (std::size_t i = 0; i < table.size(); i += 2) scored.push_back({table[i], table[i + 1]});
+    return share(scored);
+  }
+
+  std::vector<zeno::Reference> score_guests_whole(std::vector<zeno::Reference> scored) {
+    if (std::ranges::none_of(all_, &Candidate::guest)) return scored;
+    double limit = 0;
+    for (const zeno::Reference& owner : scored)
+      limit = std::fmax(limit, kLongestOfAGuest * owner.length);
+    for (std::size_t i = 0; i < all_.size(); ++i) {
+      const Candidate& one = all_[i];
+      if (!panel_.holds(one) || !one.flaw.empty() || !one.guest) continue;
+      const double length = scored[i].length = length_of(one.read);
+      if (length <= limit) scored[i].score = score_untrusted(one.read, 1, length);
+    }
+    scored = share(scored);
+    for (std::size_t i = 0; i < all_.size(); ++i) {
+      if (scored[i].length > limit)
+        all_[i].rejection =
+            fmt::format("its update is over {:g} times as long as any owner's", kLongestOfAGuest);
+    }
     return scored;
   }
 
-  std::vector<zeno::Verdict> judge_all(const std::vector<zeno::Reference>& owners,
+  std::vector<zeno::Verdict> judge_all(std::vector<zeno::Reference> scored,
                                        const zeno::Reference& reference) {
-    std::vector<double> table;
     bool news = false;
     for (std::size_t i = 0; i < all_.size(); ++i) {
       const Candidate& one = all_[i];
-      auto [length, scored] = owners[i];
+      auto& [length, score] = scored[i];
       const bool anew = one.flaw.empty() && (one.guest || zeno::clip_factor(length, reference) < 1);
       if (anew && panel_.holds(one)) {
         if (one.guest) length = length_of(one.read);
-        scored = score(one.read, zeno::clip_factor(length, reference), length);
+        score = score_untrusted(one.read, zeno::clip_factor(length, reference), length);
       }
-      table.insert(table.end(), {length, scored});
       news |= anew;
     }
-    if (news) panel_.share(table, 2);
+    if (news) scored = share(scored);
     std::vector<zeno::Verdict> verdicts;
-    for (std::size_t i = 0; i < table.size(); i += 2)
-      verdicts.push_back(zeno::judge(table[i], reference, [&](double) { return table[i + 1]; }));
+    verdicts.reserve(scored.size());
+    for (const zeno::Reference& one : scored)
+      verdicts.push_back(zeno::judge(one.length, reference, [&](double) { return one.score; }));
     return verdicts;
   }
 
@@ -219,7 +265,9 @@ class Scoring {
         return panel_.result + panel_.form.offset(chunk);
       };
       const double length = rule_.rho > 0 ? length_of(mean) : 0;
-      const auto score_sum = [&](double factor) { return score(mean, factor * count, length); };
+      const auto score_sum = [&](double factor) {
+        return score_untrusted(mean, factor * count, length);
+      };
       if (const auto factor = zeno::settle(verdicts, trusted_score, score_sum)) choice = {*factor};
     }
     choice = panel_.gather(choice).front();
@@ -252,6 +300,9 @@ class Scoring {
 
 void screen_by_loss(Panel& panel, const robust::Rule& zeno, const Validation& validation,
                     const Subject& subject) {
+  panel.wire.session().scoring = true;
+  const std::unique_ptr<Session, void (*)(Session*)> done(
+      &panel.wire.session(), [](Session* one) { one->scoring = false; });
   const double rate = validation.rate();
   if (!(rate >= 0 && std::isfinite(rate)))
     throw std::invalid_argument(fmt::format("Zeno cannot score a step at the rate {}", rate));

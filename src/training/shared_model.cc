@@ -217,6 +217,14 @@ Ballot SharedModel::attempt(Wire& wire, const coordinator::Begin& begin,
   std::vector<double> weights = begin.weights;
   if (guard != nullptr) {
     weights = defend(wire, step, contribute, *guard, ballot);
+    // Every owner finds the same, and no guest may cost them their work.
+    if (!weights.empty() && !ballot.screening.guests.empty() && !replica_->result_is_safe()) {
+      const auto blame = [guests = ballot.screening.guests](Offers& offers) {
+        for (const std::string& name : guests)
+          offers.absent[name] = "with the guests' updates the outer step would overflow";
+      };
+      weights = defend(wire, step, contribute, {guard->defense, blame}, ballot);
+    }
     if (weights.empty()) return ballot;
   } else {
     applied_ = {};
@@ -232,7 +240,9 @@ Ballot SharedModel::attempt(Wire& wire, const coordinator::Begin& begin,
   if (weights[source] > 0)
     buffers_.exchange(wire, begin.changed_buffers, source, shares_of(weights));
   if (!replica_->result_is_safe()) {
-    return {Outcome::unsafe, "the outer step on the mean of the updates would overflow"};
+    return {Outcome::unsafe, guard != nullptr
+                                 ? "the defense's result holds NaN or infinity, or is too large"
+                                 : "the outer step on the mean of the updates would overflow"};
   }
   result_ = step.plain ? Applied::Kind::plain : Applied::Kind::momentum;
   return ballot;

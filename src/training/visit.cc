@@ -26,6 +26,7 @@ Visit::Visit(Session& session) : session_(session) {
 
 void Visit::rejoin() {
   host_ = 0;
+  latest_.released = false;
   session_.rejoin();
 }
 
@@ -46,6 +47,12 @@ void Visit::lodge() {
   if (const auto* dismissal = std::get_if<Dismissal>(&decision)) Session::raise(*dismissal);
   auto& lodging = std::get<Lodging>(decision);
   if (lodging.commit.epoch == 0 && latest_.run >= 0) {
+    if (settled_ && lodging.commit.record.number == reached_.record.number &&
+        lodging.commit.generation == reached_.generation) {
+      latest_ = reached_;
+      latest_.released = true;
+      return;
+    }
     throw Error(fmt::format("the run finished with round {} while this guest was away",
                             lodging.commit.record.number));
   }
@@ -74,10 +81,13 @@ void Visit::drive(const std::function<Session::Progress(engines::Link&)>& step) 
   session_.drive(
       [&] {
         Port* const port = session_.port(host_);
-        if (port == nullptr) return Session::Progress::none;
-        while (port->deliver(0, true)) {
+        const bool closed = port == nullptr || port->link().closed();
+        while (port != nullptr && port->deliver(0, true)) {
         }
-        return step(port->link());
+        const auto progress = port != nullptr ? step(port->link()) : Session::Progress::none;
+        if (progress == Session::Progress::none && closed && session_.is_over())
+          throw Error("the owners left the run before this guest had its last round");
+        return progress;
       },
       [] { return "its host"; });
 }
@@ -175,24 +185,24 @@ coordinator::Commit Visit::attend(SharedModel& model, const coordinator::Standin
                                   bool has_work, const kernels::OuterStep& step, bool& bad) {
   while (true) {
     try {
-      const bool is_new = host_ == 0;
+      const bool is_new = host_ == 0 && !latest_.released;
       if (is_new) lodge();
-      if (latest().epoch == 0) return latest_;
+      if (latest().epoch == 0) return reached_ = latest_;
       const bool same_history = !model.spoiled() && holds.run == latest_.id &&
                                 holds.generation == latest_.generation &&
                                 holds.round <= latest_.record.number;
       if (same_history && holds.round == latest_.record.number && settled_) {
-        if (is_new) say(Says::holds, holds.round);
-        if (!has_work || latest_.released) return latest_;
+        if (is_new && !latest_.released) say(Says::holds, holds.round);
+        if (!has_work || latest_.released) return reached_ = latest_;
         bad |= !upload(model, holds.round);
         await_round_after(holds.round);
-        if (latest_.record.number == holds.round) return latest_;
+        if (latest_.record.number == holds.round) return reached_ = latest_;
       }
       settled_ = false;
       catch_up(model, same_history ? holds.round : -1, step);
       settled_ = true;
       session_.note_admission();
-      return latest_;
+      return reached_ = latest_;
     } catch (const Removed&) {
       rejoin();
     }

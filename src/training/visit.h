@@ -22,6 +22,9 @@ class Visit final : private Errand {
   /// The commit is released if the run is over.
   coordinator::Commit attend(SharedModel& model, const coordinator::Standing& holds, bool has_work,
                              const kernels::OuterStep& step, bool& bad);
+  /// The newest commit that it has heard of, and the last that attend() gave.
+  const coordinator::Commit& heard() const { return latest_; }
+  const coordinator::Commit& reached() const { return reached_; }
   std::uint64_t take_bytes_sent() { return std::exchange(bytes_sent_, 0); }
 
  private:
@@ -44,6 +47,7 @@ class Visit final : private Errand {
   coordinator::Spec spec_;
   coordinator::PeerId host_ = 0;  // 0 while it has none.
   coordinator::Commit latest_;
+  coordinator::Commit reached_;
   std::optional<Follower> follower_;
   bool settled_ = false;  // Its model has been checked against a host's.
   std::uint64_t bytes_sent_ = 0;

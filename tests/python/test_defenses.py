@@ -263,6 +263,8 @@ def test_a_peer_that_dies_costs_a_defended_round_nothing(peers, when, capfd):
         ({"defense": Zeno()}, ValueError, "needs `loss`"),
         ({"defense": Median(), "weight": 2}, ValueError, "weighs all updates alike"),
         ({"defense": Zeno(half_square, [object()])}, TypeError, "Zeno's batch holds a object"),
+        ({"defense": Zeno(lambda point, _: point)}, TypeError, "must return one number"),
+        ({"defense": Zeno(lambda *_: atoll.connect().allreduce(1))}, atoll.Error, "must not call"),
         ({"transform": 1}, TypeError, "transform must be a function"),
         ({"transform": lambda update: None}, ValueError, "it returned NoneType"),
     ],

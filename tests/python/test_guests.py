@@ -2,10 +2,12 @@
 
 import base64
 import contextlib
+import math
 import re
 import signal
 import ssl
 import subprocess
+import time
 from pathlib import Path
 
 import numpy as np
@@ -121,7 +123,7 @@ def test_a_rule_admits_no_more_guests_than_it_withstands(run_with, journal, defe
         peers.append(coordinator.start(journal.train, invite=invite, name="g"))
         journal.await_round_of("a", "b", "g")
     one_more = coordinator.start(journal.train, invite=invite, may_raise=atoll.Refused)
-    assert f"withstands {room} guests" in one_more.result()
+    assert ("withstands 1 guests" if room else "has no defense") in one_more.result()
     journal.end.set()
     assert all(isinstance(peer.result(), bytes) for peer in peers)
 
@@ -153,6 +155,7 @@ def test_a_name_belongs_to_its_invite_and_a_ban_closes_that(run_with, journal):
     other = coordinator.command("invite")
     assert "belongs to another invite" in attempt(invite, name="a")
     assert attempt(invite, name="old") == "old"
+    assert "must be printable" in attempt(invite, name="a\0b")
     guest = coordinator.start(journal.train, invite=invite, name="g", may_raise=atoll.Refused)
     journal.await_round_of("a", "b", "g")
     assert "another peer is connected" in attempt(invite, name="g")
@@ -176,6 +179,8 @@ def test_named_expired_and_forged_invites_and_a_ban_with_no_coordinator(serve):
     assert attempt(named) == "é b"
     assert "this invite is for é b" in attempt(named, name="c")
     wait_for(lambda: "has expired" in attempt(brief), "the invite to expire")
+    with Rogue(brief, coordinator.folder, resumes=1) as liar:
+        assert "has expired" in liar.hear("dismissal")["reason"]
 
     guests = coordinator.command("invite")
     plain = base64.urlsafe_b64decode(guests[7:]).replace(b" g", b" o")
@@ -428,3 +433,108 @@ def test_a_guest_reaches_an_owner_behind_nat_through_the_relay(serve, journal):
     journal.await_round_of("a", "g")
     journal.end.set()
     assert isinstance(owner.result(), bytes) and isinstance(guest.result(), bytes)
+
+
+def test_guests_that_keep_coming_and_never_deliver_do_not_hold_a_round_open(run_with, journal):
+    coordinator, invite, owners = run_with("--silence", 30)
+    start = journal.rounds()[-1]["number"]
+    with contextlib.ExitStack() as stack:
+        last = None
+        for k in range(10):  # Each comes before the last has gone.
+            one = stack.enter_context(Rogue(invite, coordinator.folder, f"g{k}").lodge())
+            if last is not None:
+                last.close()
+            last = one
+        assert journal.rounds()[-1]["number"] > start + 2
+    assert any("went away" in str(one["rejected"]) for one in journal.rounds())
+    end_together(journal, owners)
+
+
+@pytest.mark.parametrize("loop", ["steps", "plain"])
+def test_a_guest_that_holds_the_last_round_may_stay_after_its_host(serve, loop):
+    coordinator = serve()
+    entered, gone = Event(), Event()
+
+    def peer(group):
+        with atoll.DiLoCo(np.ones(2), sync_every=2, grace=None, defense=GROWTH, **MEAN) as run:
+            entered.set() if group.is_guest else entered.wait(PATIENCE)
+            for _ in run.steps(4) if loop == "steps" else range(4):
+                run.step(run.params + 1)
+            if group.is_guest:
+                assert gone.wait(PATIENCE)
+                for _ in range(3 if loop == "plain" else 0):
+                    run.step(run.params + 1)
+        return run.params.tolist()
+
+    owner = coordinator.start(peer)
+    guest = coordinator.start(peer, invite=coordinator.command("invite"))
+    assert owner.result() == [5, 5]
+    gone.set()
+    assert guest.result() == [5, 5]
+
+
+@pytest.mark.parametrize("harm", ["huge", "raises"])
+def test_a_guest_cannot_use_what_a_loss_ignores_or_chokes_on(serve, harm):
+    coordinator = serve("--peers", 2)
+    entered = Event()
+    zeno = Zeno(lambda point, _: -math.log(point[0]), drop=1, rho=0)
+
+    def peer(group):
+        work = {"huge": [2, 1e37], "raises": [-60, 0]}[harm] if group.is_guest else [1, 0]
+        with atoll.DiLoCo(np.ones(2), sync_every=1, grace=None, defense=zeno, **MEAN) as run:
+            entered.set() if group.is_guest else entered.wait(PATIENCE)
+            for _ in run.steps(2):
+                run.step(run.params + work)
+        return run.params.tolist(), run.last_round.rejected["g"]
+
+    peers = [coordinator.start(peer) for _ in range(2)]
+    peers.append(coordinator.start(peer, invite=coordinator.command("invite"), name="g"))
+    for point, reason in (one.result() for one in peers):
+        assert point == [3, 1] and ("100 times" if harm == "huge" else "not finite") in reason
+
+
+def test_a_guest_cannot_stand_in_for_an_owner_while_the_coordinator_recovers(run_with, journal):
+    coordinator, invite, owners = run_with("--silence", 30)
+    owners[1].signal(signal.SIGSTOP)
+    coordinator.restart()
+    with Rogue(invite, coordinator.folder, name="b") as impostor:
+        time.sleep(0.5)  # Nothing is to happen, so there is no event to wait for.
+        owners[1].signal(signal.SIGCONT)
+        assert "belongs to another invite" in impostor.hear("dismissal")["reason"]
+    journal.await_round_of("a", "b")
+    assert "lost" not in coordinator.log()
+    end_together(journal, owners)
+
+
+def test_a_guest_heeds_sigterm_while_its_run_has_no_owner(serve, run_with, journal, tmp_path):
+    coordinator, invite, owners = run_with()
+    guest = coordinator.start(
+        lambda group: journal.train(group, checkpoint=tmp_path / "saves"), invite=invite, name="g"
+    )
+    journal.await_round_of("a", "b", "g")
+    for owner in owners:
+        owner.kill()
+    wait_for(lambda: "the guest g is gone" in coordinator.log(), "the guest to lose its host")
+    guest.signal(signal.SIGTERM)
+    assert isinstance(guest.result(), bytes)
+
+    coordinator = serve()
+    coordinator.start(lambda group: journal.train(group, defense=GROWTH))
+    again = coordinator.start(
+        lambda group: journal.train(group, checkpoint=tmp_path / "saves"),
+        invite=coordinator.command("invite"),
+        may_raise=atoll.Refused,
+    )
+    assert "give it another folder" in again.result()
+
+
+def test_guests_keep_no_slot_from_an_owner(serve):
+    coordinator = serve("--slots", 2)
+    invite = coordinator.command("invite")
+    assert [attempt(invite, name=name) for name in "wxyz"] == list("wxyz")
+    with Rogue(invite, coordinator.folder, "first") as first:
+        assert first.hear("welcome")["slot"] == 0
+        with Rogue(invite, coordinator.folder, "second") as second:
+            second.hear("welcome")
+            assert coordinator.start(lambda group: group.slot).result() == 1
+            assert "an owner needs its slot" in second.hear("dismissal")["reason"]
