@@ -10,6 +10,7 @@ Matplotlib. Finished cases stay in `--out`, so the same command goes on after an
 import argparse
 import io
 import json
+import os
 import tarfile
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -102,7 +103,13 @@ def run_case(case: Case, train: Images, test: Images, steps: int) -> list[float]
     """Gives the test accuracy after each tenth of the steps."""
     honest = WORKERS - case.faulty
     models = [network() for _ in range(honest if case.rule == HONEST else WORKERS)]
-    accuracies = [0.0] * POINTS
+    accuracies: list[float] = []
+
+    @torch.no_grad()
+    def measure(points: int) -> None:
+        if missing := points - len(accuracies):
+            right = models[0](test[0]).argmax(1) == test[1]
+            accuracies.extend([right.float().mean().item()] * missing)
 
     def worker(group: atoll.Group) -> None:
         model, fault = models[group.slot], case.fault if group.slot >= honest else None
@@ -121,16 +128,14 @@ def run_case(case: Case, train: Images, test: Images, steps: int) -> list[float]
                 )
                 optimizer.step()
                 optimizer.zero_grad()
-                point = (step + 1) * POINTS // steps
-                if group.slot == 0 and point > step * POINTS // steps:
-                    with torch.no_grad():
-                        right = model(test[0]).argmax(1) == test[1]
-                    accuracies[point - 1 :] = [right.float().mean().item()] * (POINTS - point + 1)
+                if group.slot == 0:
+                    measure((step + 1) * POINTS // steps)
 
     try:
         atoll.spawn(worker, len(models))
-    except atoll.Error as error:  # A run that has diverged keeps its last accuracy.
+    except atoll.Error as error:  # A run that has diverged stays where it stopped.
         print(f"  stopped: {error}")
+    measure(POINTS)
     return accuracies
 
 
@@ -160,17 +165,19 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=400)
     parser.add_argument("--faulty", type=int, nargs="+", default=[8, 12], choices=range(1, WORKERS))
     parser.add_argument("--faults", nargs="+", default=FAULTS, choices=FAULTS)
+    parser.add_argument("--rules", nargs="+", default=RULES, choices=RULES)
     args = parser.parse_args()
     if not args.data.exists() or args.steps < 1:
         parser.error("--data must exist, and --steps be at least 1")
     torch.set_num_threads(1)
+    os.environ.setdefault("ATOLL_LOG", "error")  # A run that diverges would name every worker.
     train, test = load(args.data)
     args.out.mkdir(parents=True, exist_ok=True)
 
     results = {}
     for faulty in args.faulty:
         for fault in args.faults:
-            for rule in [*RULES, HONEST]:
+            for rule in [*args.rules, HONEST]:
                 name = f"{faulty} faulty, {'none' if rule == HONEST else fault}, {rule}"
                 file = args.out / f"{name}, {args.steps} steps.json"
                 if not file.exists():

@@ -21,7 +21,7 @@ Transform = Callable[[Any], Any]
 _GENERATORS = threading.RLock()
 
 
-def transforming(transform: Transform, tensors: bool) -> Callable[[np.ndarray], None]:
+def transforming(transform: Transform, tensors: bool) -> Callable[[Any], None]:
     """The function gets an array of its own, as a tensor if the run is PyTorch's."""
     if not callable(transform) or isinstance(transform, type):
         raise TypeError(f"transform must be a function or an object to call, not {transform!r}")
@@ -106,8 +106,9 @@ class Validation:
     def load(self) -> None:
         seed, in_fields, batch = self._unpacker.result()
         if in_fields:  # No class travels, so it is taken from a batch of this peer's own.
-            kind = self._kind = self._kind or type(self._next())
-            batch = kind(batch) if issubclass(kind, Mapping) else kind(**batch)
+            self._kind = self._kind or type(self._next())
+            make: Callable[..., Any] = self._kind
+            batch = make(batch) if issubclass(self._kind, Mapping) else make(**batch)
         self._seed, self._batch = seed, batch
 
     def loss(self) -> float:
