@@ -84,8 +84,8 @@ std::vector<std::string> Header::lay_out() {
     array.bytes = *bytes;
     order.push_back(name);
   }
-  std::ranges::stable_sort(order, std::greater{}, [this](const std::string& name) {
-    return *bytes_of(arrays.at(name).dtype, {});
+  std::ranges::sort(order, {}, [this](const std::string& name) {
+    return std::pair{~*bytes_of(arrays.at(name).dtype, {}), std::string_view(name)};
   });
   std::uint64_t end = 0;
   for (const std::string& name : order) {

@@ -138,6 +138,7 @@ json Etcd::call(const char* path, const json& request, const GiveUp& give_up) {
     if (call->answer) return *call->answer;
   }
   std::vector<std::string> problems;
+  problems.reserve(count);
   for (std::size_t index = 0; index < count; ++index)
     problems.push_back(
         fmt::format("{}: {}", workers_[index].member->url(), call->attempts[index].last.problem));

@@ -455,6 +455,7 @@ void Saver::add_shared(Batch& batch, Snapshot shared, Tensors& tensors, std::uin
 
 void Saver::start(Batch batch, const Standing& at, bool last) {
   std::vector<std::string> parts;
+  parts.reserve(options_.tracked.size());
   for (const auto& [name, object] : options_.tracked) parts.push_back(folder_->part_for(name));
   const auto job = [this, batch = std::make_shared<Batch>(std::move(batch)), at, parts, last] {
     if (!failure_.empty()) return;  // Of the checkpoint that these files would belong to.

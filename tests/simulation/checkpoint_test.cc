@@ -338,9 +338,9 @@ TEST(SimulatedResume, TheNewestStateOnAnyDiskGoesOnAfterAllLosePower) {
   for_each_seed(60, [&](std::uint64_t seed) {
     const bool diloco = seed % 2 == 0;
     const bool shared = seed / 2 % 2 == 0;
-    std::vector<std::shared_ptr<Disk>> disks;
+    std::vector<std::shared_ptr<Disk>> disks(4);
     for (int slot = 0; slot < 4; ++slot) {
-      disks.push_back(shared && slot > 0 ? disks[0] : std::make_shared<Disk>(seed + slot));
+      disks[slot] = shared && slot > 0 ? disks[0] : std::make_shared<Disk>(seed + slot);
     }
     std::int64_t first_step = 0;
     int finishers = 0;
@@ -475,11 +475,12 @@ TEST(Safetensors, AHeaderThatDoesNotFitItsFileIsRefused) {
   const std::string good = entry("F32", "[2]", "[0,8]");
   EXPECT_EQ(checkpoints::Header::decode("{" + good + "}", 8).arrays.at("a").bytes, 8);
   const std::string deep = std::string(500'000, '[') + std::string(500'000, ']');
+  const std::string deep_metadata = R"("__metadata__":{"k":)" + deep + "}," + good;
   for (const std::string& body :
        {entry("F32", "[3]", "[0,8]"), entry("F32", "[-2]", "[0,8]"), entry("F33", "[2]", "[0,8]"),
         entry("F32", "[2]", "[8,16]"), entry("F32", "[2]", "[8,0]"), entry("F32", "[2]", "[0]"),
         entry("F32", "[4611686018427387906]", "[0,8]"), entry("F32", "[4]", "[0,16]"),
-        entry("F32", deep, "[0,8]"), R"("__metadata__":{"k":)" + deep + "}," + good,
+        entry("F32", deep, "[0,8]"), deep_metadata,
         good + R"(,"b":{"dtype":"U8","shape":[1],"data_offsets":[7,8]})", good + ",",
         std::string()}) {
     EXPECT_THROW(checkpoints::Header::decode("{" + body + "}", 8), Error) << body.substr(0, 80);
