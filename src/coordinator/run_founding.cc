@@ -42,6 +42,11 @@ bool Run::found(const std::vector<PeerId>& entrants) {
   }
   if (!holders.empty()) return resume(entrants, holders);
   if (progress_.begun()) return await_any_holder(entrants);
+  // Earlier founders may come back, with other weights that are also of round 0.
+  if (std::exchange(progress_.last.epoch, 0) != 0) {
+    ++progress_.generation;
+    output_.store = true;
+  }
   choose_spec(entrants);
   if (!screen(entrants)) open_round(entrants);
   return true;

@@ -72,6 +72,11 @@ TEST(SimulatedTraining, KeepsItsPromisesThroughRandomFaults) {
   for_each_seed(2000, train_through_faults);
 }
 
+// In this seed the only founder is cut off, others found the run anew, and it comes back.
+TEST(SimulatedTraining, AFounderThatWasReplacedCostsItsSuccessorsNoWork) {
+  train_through_faults(11275);
+}
+
 TEST(SimulatedTraining, OneSeedGivesOneHistory) {
   EXPECT_EQ(train_through_faults(13), train_through_faults(13));
   EXPECT_NE(train_through_faults(13), train_through_faults(28));
