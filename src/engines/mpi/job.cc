@@ -351,6 +351,9 @@ void Job::finish() {
   read_notes();
   MPI_Cancel(&listening_);
   MPI_Wait(&listening_, MPI_STATUS_IGNORE);
+  // MPICH over UCX's TCP flushes each link in MPI_Finalize, and then answers no more. A rank that
+  // still polled here would let another finish its flush before it had begun its own, and hang.
+  std::this_thread::sleep_for(std::chrono::milliseconds(50));
 }
 
 // What was sent to a group that had closed. MPI wants every message received before it ends.
