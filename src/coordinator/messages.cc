@@ -13,7 +13,8 @@ namespace libatoll::coordinator {
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Lockstep, on, age, meets, finite, between_steps, holds_result_of,
                                    unused, order, settings)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Standing, run, generation, round, step, cursor)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Pace, timed, quorum, grace, step_seconds, round_seconds)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Pace, timed, quorum, grace, step_seconds, round_seconds, gossips,
+                                   summons)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Report, run, passed, spec, holds, fingerprint, heard, voted,
                                    follows, caught_up, patience, usable, on_device, has_work, full,
                                    steps, cursor, weight, leaving, unsure, patient, stopped, urgent,
@@ -40,7 +41,7 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Outage, reason)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Notice, text)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Begin, ticket, epoch, participants, weights, donor, fetchers,
                                    founding, number, full, changed_buffers, on_device, furthest)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(CallIn, round)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(CallIn, round, patient)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Behind, ticket, generation, round, donors)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Followers, peers)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Guests, members)

@@ -79,7 +79,8 @@ struct Lockstep {
   std::string settings;
 };
 
-/// What a data-parallel commit says of its step, and of how the next is to go.
+/// What a data-parallel commit says of its step, and of how the next is to go. In gossip it has
+/// only the trainers.
 struct Lineup {
   std::vector<std::uint32_t> unused;  ///< By every contributor.
   std::string settings;               ///< The most common, or the oldest peer's. So is the order.
@@ -98,13 +99,15 @@ struct Standing {
   std::int64_t cursor = 0;
 };
 
-/// How long a DiLoCo round waits for slow peers, and how fast this one is.
+/// How long a round waits for slow peers, and how fast this one is.
 struct Pace {
   bool timed = false;           ///< Otherwise it waits for every live peer.
   int quorum = 0;               ///< 0 is half of the members.
   std::optional<double> grace;  ///< In seconds. With none it follows the rounds' length.
   double step_seconds = 0;      ///< 0 if it has taken no step.
   double round_seconds = 0;     ///< That all the steps of a round would take.
+  bool gossips = false;         ///< Its run has a round only when there is cause for one.
+  bool summons = false;         ///< It has such a cause, and the others are to come at once.
 };
 
 /// Where a peer stands in training as it enters a round.
@@ -354,6 +357,7 @@ struct Begin {
 /// The others wait: enter the round after this one at the next step.
 struct CallIn {
   std::int64_t round = 0;
+  bool patient = false;  ///< In gossip: only a newcomer waits, so the peers may agree on a step.
 };
 
 /// Closes a request: fetch the state from these while they train, and then enter again.

@@ -125,6 +125,14 @@ bool Round::agreed() const {
   return epoch_ != 0;
 }
 
+Lineup Round::lineup() const {
+  Lineup lineup;
+  for (const Participant* one : survivors()) {
+    if (one->report.pace.gossips && !one->report.leaving) lineup.trainers.push_back(one->id);
+  }
+  return lineup;
+}
+
 Record Round::record() const {
   Record record{progress_.round, progress_.step, progress_.cursor, {}, rejected_, {}};
   const Screening none;

@@ -47,7 +47,7 @@ class Round {
   bool needs_attempt() const { return epoch_ == 0 || interrupted_; }
   /// Its number is the last round's if nobody brought work.
   Record record() const;
-  virtual Lineup lineup() const { return {}; }
+  virtual Lineup lineup() const;
 
  protected:
   Participant* find(PeerId id);

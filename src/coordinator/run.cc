@@ -61,7 +61,8 @@ bool Run::has_waited(Wait what, double seconds) {
 
 bool Run::is_uneventful(PeerId id, const Report& report) {
   const bool ordinary = has_member(id) && !report.leaving && report.spec.empty() &&
-                        report.heard == progress_.last.epoch && !report.holds.run.empty();
+                        !report.pace.summons && report.heard == progress_.last.epoch &&
+                        !report.holds.run.empty();
   if (!ordinary || slack_ == 0) return false;
   --slack_;
   return true;
@@ -135,17 +136,36 @@ bool Run::advance(const std::vector<PeerId>& entrants, bool may_begin) {
     return true;
   }
   if (entrants.empty()) {
+    summon(entrants);
     wait_ = Wait::nothing;
     return false;
   }
   if (repeat_commit(entrants)) return true;
   if (!alive()) return found(entrants);
   if (screen(entrants) || send_back(entrants)) return true;
+  summon(entrants);
   if (!gathered(entrants)) return false;
   if (leave_out_absent(entrants)) return true;
   if (waits_for_latecomers(entrants)) return false;
   open_round(entrants);
   return true;
+}
+
+// Peers that gossip meet when one of them is gone, when one calls for it, and for a newcomer.
+void Run::summon(const std::vector<PeerId>& entrants) {
+  const std::vector<PeerId>& trainers = progress_.last.lineup.trainers;
+  if (progress_.lockstep || trainers.empty()) return;
+  const auto is_member = [this](PeerId id) { return has_member(id); };
+  const bool at_once =
+      !std::ranges::all_of(trainers, is_member) ||
+      std::ranges::any_of(entrants, [this](PeerId id) { return report(id).pace.summons; });
+  if (!at_once && std::ranges::all_of(entrants, is_member)) return;
+  std::vector<PeerId> ids;
+  for (const PeerId id : progress_.members) {
+    const auto [told, first] = summoned_.try_emplace(id, at_once);
+    if (first || (at_once && !std::exchange(told->second, true))) ids.push_back(id);
+  }
+  roster_.send(ids, CallIn{progress_.round, !at_once});
 }
 
 // A peer that missed the last commit still holds its result, even if it was removed meanwhile.
@@ -373,6 +393,7 @@ void Run::commit() {
   const Record record = round->record();
   const bool counted = record.number > progress_.round;
   const std::set<PeerId> earlier = progress_.members;
+  summoned_.clear();
   choose_members(*round, counted);
   // A data-parallel step must not wait for a disk. After a restart, its peers tell of it.
   output_.store |=

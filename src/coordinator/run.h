@@ -75,6 +75,7 @@ class Run {
   bool resume(const std::vector<PeerId>& entrants, const std::vector<PeerId>& holders);
   void choose_spec(const std::vector<PeerId>& entrants);
 
+  void summon(const std::vector<PeerId>& entrants);
   bool repeat_commit(const std::vector<PeerId>& entrants);
   bool screen(const std::vector<PeerId>& entrants);
   bool send_back(const std::vector<PeerId>& entrants);
@@ -98,7 +99,8 @@ class Run {
   Pacer pacer_;
   std::set<PeerId> followers_;
   std::map<PeerId, std::pair<std::string, std::string>> left_out_;  // With name and reason.
-  std::size_t slack_ = 0;  // So many more members may enter to no effect.
+  std::map<PeerId, bool> summoned_;  // To the next round of gossip, and whether at once.
+  std::size_t slack_ = 0;            // So many more members may enter to no effect.
   Wait wait_ = Wait::nothing;
   bool expired_ = false;
   bool closing_ = false;  // The next round only compares the final states.

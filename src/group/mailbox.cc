@@ -40,6 +40,12 @@ Errand* Mailbox::set_errand(Errand* errand) {
   return errand_.exchange(errand);
 }
 
+void Mailbox::serve(net::Kind kind, Errand* service) {
+  const std::lock_guard lock(errand_mutex_);
+  service != nullptr ? void(services_[kind] = service) : void(services_.erase(kind));
+  serving_ = !services_.empty();
+}
+
 void Mailbox::finish(const std::shared_ptr<Job>& job, std::exception_ptr error) {
   --unfinished_;
   ++finished_;
@@ -115,6 +121,12 @@ void Mailbox::take(PeerId from, const net::Header& header, const std::byte* payl
   if (header.kind == net::Kind::state) {
     const std::lock_guard lock(errand_mutex_);
     if (errand_ != nullptr) errand_.load()->take(from, header, {payload, header.bytes});
+    return;
+  }
+  if (is_served(header.kind)) {
+    const std::lock_guard lock(errand_mutex_);
+    if (const auto found = services_.find(header.kind); found != services_.end())
+      found->second->take(from, header, {payload, header.bytes});
     return;
   }
   Correspondent& peer = peers_[from];
@@ -223,6 +235,10 @@ bool Mailbox::pump(bool exchanging, bool stalled) {
     const std::lock_guard lock(errand_mutex_);
     any = errand_ != nullptr && errand_.load()->pump(!exchanging);
   }
+  if (serving_) {
+    const std::lock_guard lock(errand_mutex_);
+    for (const auto& [kind, service] : services_) any |= service->pump(!exchanging);
+  }
   for (auto& [id, peer] : peers_) {
     if (peer.outbox.empty() && peer.asking.empty() && peer.inbox.empty()) continue;
     // Read first: its last frames come before it.
@@ -263,7 +279,7 @@ std::string Mailbox::awaited() const {
 }
 
 void Mailbox::fail_all(const std::exception_ptr& error) {
-  errand_is_due = false;
+  errand_is_due = serving_ = false;
   std::unique_lock lock(mutex_);
   const auto jobs = std::exchange(posted_, {});
   lock.unlock();
@@ -276,6 +292,10 @@ void Mailbox::fail_all(const std::exception_ptr& error) {
 
 void Mailbox::restart() {
   first_view_ = session_.view().epoch;
+  {
+    const std::lock_guard lock(errand_mutex_);
+    serving_ = !services_.empty();
+  }
   auto error = std::make_exception_ptr(Error("the group healed before the call was done"));
   for (auto& [id, peer] : peers_) {
     fail(id, peer, [&](const Job&) { return error; });

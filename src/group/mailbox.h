@@ -12,7 +12,7 @@ namespace libatoll {
 class Mailbox;
 class Session;
 
-/// Frames of a run's state, which travel beside all else as messages do.
+/// Frames of one kind, such as a run's state, which travel beside all else as messages do.
 class Errand {
  public:
   /// Says whether anything moved. `dig` is for Port::deliver.
@@ -50,12 +50,19 @@ class Mailbox {
   explicit Mailbox(Session& session) : session_(session) {}
 
   void post(std::shared_ptr<Job> job);
-  bool busy() const { return unfinished_ > 0 || (errand_is_due && errand_ != nullptr); }
+  bool busy() const { return unfinished_ > 0 || serving_ || (errand_is_due && errand_ != nullptr); }
 
   /// For any thread. Gives the last errand, which is not used again.
   Errand* set_errand(Errand* errand);
   /// While this is so, which any thread may say, the mailbox is busy with its errand.
   std::atomic<bool> errand_is_due = false;
+
+  static bool is_served(net::Kind kind) {
+    return kind == net::Kind::window || kind == net::Kind::gossip;
+  }
+  /// For any thread. Gives all frames of such a kind to `service`, or with null drops them. A
+  /// service keeps the mailbox busy, but after fail_all() only from the next serve() or restart().
+  void serve(net::Kind kind, Errand* service);
 
   /// Addresses what was posted, by the current view.
   void admit();
@@ -101,8 +108,10 @@ class Mailbox {
   std::optional<net::Duration> deadline_;
   std::size_t finished_ = 0;
 
-  std::recursive_mutex errand_mutex_;  // Held while it is in use.
+  std::recursive_mutex errand_mutex_;  // Held while it or a service is in use.
   std::atomic<Errand*> errand_ = nullptr;
+  std::map<net::Kind, Errand*> services_;
+  std::atomic<bool> serving_ = false;
   std::atomic<int> unfinished_ = 0;
   std::mutex mutex_;  // Guards posted_.
   std::vector<std::shared_ptr<Job>> posted_;

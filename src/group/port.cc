@@ -8,7 +8,8 @@ namespace libatoll {
 namespace {
 
 bool is_mail(const net::Header& header) {
-  return header.kind == net::Kind::message || header.kind == net::Kind::state;
+  return header.kind == net::Kind::message || header.kind == net::Kind::state ||
+         Mailbox::is_served(header.kind);
 }
 
 }  // namespace

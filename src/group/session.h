@@ -201,6 +201,8 @@ class Session {
 
   /// Whether a round waits for this peer's next step, or it is out of the run. Very cheap.
   bool called_in() const { return called_in_ || is_out(); }
+  /// Whether a newcomer to gossip waits for a round.
+  bool is_asked() const { return asked_; }
   bool is_out() const { return left_ || line_->closed(); }
   const std::vector<coordinator::PeerId>& followers() const { return followers_; }
 
@@ -286,6 +288,7 @@ class Session {
   std::optional<coordinator::Dismissal> removal_;
 
   std::atomic<bool> called_in_ = false;
+  std::atomic<bool> asked_ = false;
   std::vector<coordinator::PeerId> followers_;
   std::optional<net::Duration> outside_since_;
 

@@ -37,7 +37,7 @@ void Session::connect(std::optional<int> former_slot) {
 void Session::observe(const ToPeer& message) {
   engine_->observe(message);
   if (const auto* call = std::get_if<CallIn>(&message)) {
-    called_in_ = true;
+    (call->patient ? asked_ : called_in_) = true;
     due_ = std::max<std::int64_t>(due_, call->round);
   }
   if (const auto* news = std::get_if<Bulletin>(&message)) {
@@ -45,7 +45,7 @@ void Session::observe(const ToPeer& message) {
     due_ = std::max<std::int64_t>(due_, news->commit.released ? round : round - 1);
   }
   if (std::holds_alternative<Commit>(message) && std::get<Commit>(message).run >= 0)
-    called_in_ = false;
+    called_in_ = asked_ = false;
   const auto* followers = std::get_if<Followers>(&message);
   const auto* guests = std::get_if<Guests>(&message);
   if (followers != nullptr) has_followers_ = !followers->peers.empty();
@@ -72,7 +72,7 @@ void Session::forget_all() {
   halts_.clear();
   decision_.reset();
   withdrawal_ = 0;
-  called_in_ = false;
+  called_in_ = asked_ = false;
   guests_.clear();
   ++guests_version_;
   bulletin_.reset();

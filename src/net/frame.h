@@ -25,7 +25,9 @@ enum class Kind : std::uint32_t {
   piece,
   end,
   receipt,
-  tunnel
+  tunnel,
+  window,
+  gossip
 };
 
 /// What every frame starts with. It is the same in all protocol versions, so that peers of two

@@ -26,7 +26,10 @@ REPORT = {
     "metrics": {},
     "changed_buffers": [],
     "holds": {"run": "", "generation": 0, "round": 0, "step": 0, "cursor": 0},
-    "pace": {"timed": False, "quorum": 0, "grace": None, "step_seconds": 0, "round_seconds": 0},
+    "pace": {
+        **dict.fromkeys(["timed", "gossips", "summons"], False),
+        **{"quorum": 0, "grace": None, "step_seconds": 0, "round_seconds": 0},
+    },
     "lockstep": {
         **dict.fromkeys(["on", "meets", "finite", "between_steps"], False),
         **{"age": 0, "holds_result_of": 0, "unused": [], "order": [], "settings": ""},
