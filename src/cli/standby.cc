@@ -1,7 +1,6 @@
 #include "cli/standby.h"
 
 #include <fmt/format.h>
-#include <netinet/in.h>
 
 #include <algorithm>
 #include <csignal>
@@ -18,28 +17,6 @@ namespace {
 constexpr std::chrono::seconds kListedFor = std::chrono::hours(24);
 constexpr auto kLeastPatience = std::chrono::seconds(3);
 constexpr auto kLongestNap = std::chrono::milliseconds(100);
-
-// Binds without listening: callers are refused, and the system gives the port to nobody else.
-net::Fd reserve(net::Address& address) {
-  auto endpoint = net::Endpoint::of({address.host.empty() ? "::" : address.host, address.port});
-  net::Fd fd = endpoint.open_socket();
-  if (!fd && address.host.empty()) {
-    endpoint = net::Endpoint::of({"0.0.0.0", address.port});
-    fd = endpoint.open_socket();
-  }
-  const int on = 1;
-  const int off = 0;
-  if (fd) {
-    ::setsockopt(fd.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof(on));
-    ::setsockopt(fd.get(), IPPROTO_IPV6, IPV6_V6ONLY, &off, sizeof(off));
-  }
-  if (!fd || ::bind(fd.get(), endpoint.get(), endpoint.length) != 0) {
-    const std::string reason = net::last_error();
-    throw Error(fmt::format("cannot listen on {}: {}", address.to_string(), reason));
-  }
-  address.port = net::Endpoint::bound_to(fd.get()).address().port;
-  return fd;
-}
 
 class Standby {
  public:
@@ -103,7 +80,8 @@ class Standby {
                                         folder_->place_of(kStandbyFile))
                         .port;
     }
-    port_ = reserve(listen);
+    port_ = net::bind_socket(listen);
+    listen.port = net::Endpoint::bound_to(port_.get()).address().port;
     folder_->write(kStandbyFile, fmt::format("{}\n", listen.port));
     own_ = files_.listen(listen, files_.make_identity(), [](auto) {})->addresses();
     if (const auto& advertise = server_.advertise)

@@ -86,6 +86,26 @@ Fd Endpoint::open_socket() const {
   });
 }
 
+Fd bind_socket(const Address& address) {
+  Endpoint endpoint = Endpoint::of({address.host.empty() ? "::" : address.host, address.port});
+  Fd fd = endpoint.open_socket();
+  if (!fd && address.host.empty()) {  // This machine has no IPv6.
+    endpoint = Endpoint::of({"0.0.0.0", address.port});
+    fd = endpoint.open_socket();
+  }
+  const int on = 1;
+  const int off = 0;
+  if (fd) {
+    ::setsockopt(fd.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof(on));
+    ::setsockopt(fd.get(), IPPROTO_IPV6, IPV6_V6ONLY, &off, sizeof(off));
+  }
+  if (!fd || ::bind(fd.get(), endpoint.get(), endpoint.length) != 0) {
+    const std::string reason = last_error();
+    throw Error(fmt::format("cannot listen on {}: {}", address.to_string(), reason));
+  }
+  return fd;
+}
+
 void disable_nagle(int fd) {
   const int on = 1;
   ::setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &on, sizeof(on));

@@ -25,6 +25,10 @@ struct Endpoint {
   Fd open_socket() const;
 };
 
+/// A socket that is bound and does not listen yet: callers are refused, and the system gives the
+/// port to nobody else. No host means all of this machine's. Throws Error.
+Fd bind_socket(const Address& address);
+
 /// Sends small frames at once, in place of waiting for more to go with them.
 void disable_nagle(int fd);
 

@@ -1,5 +1,4 @@
 #include <fmt/core.h>
-#include <netinet/in.h>
 
 #include <map>
 
@@ -14,25 +13,11 @@ namespace {
 constexpr auto kHandshakeTime = std::chrono::seconds(10);
 constexpr std::size_t kMostHandshakes = 256;
 
-Fd bind_socket(const Address& address) {
-  Endpoint endpoint = Endpoint::of({address.host.empty() ? "::" : address.host, address.port});
-  Fd fd = endpoint.open_socket();
-  if (!fd && address.host.empty()) {  // This machine has no IPv6.
-    endpoint = Endpoint::of({"0.0.0.0", address.port});
-    fd = endpoint.open_socket();
-  }
-  const int on = 1;
-  const int off = 0;
-  if (fd) {
-    ::setsockopt(fd.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof(on));
-    ::setsockopt(fd.get(), IPPROTO_IPV6, IPV6_V6ONLY, &off, sizeof(off));
-  }
-  if (!fd || ::bind(fd.get(), endpoint.get(), endpoint.length) != 0 ||
-      ::listen(fd.get(), SOMAXCONN) != 0) {
-    const std::string reason = last_error();
-    throw Error(fmt::format("cannot listen on {}: {}", address.to_string(), reason));
-  }
-  return fd;
+Fd listen_on(const Address& address) {
+  Fd fd = bind_socket(address);
+  if (::listen(fd.get(), SOMAXCONN) == 0) return fd;
+  const std::string reason = last_error();
+  throw Error(fmt::format("cannot listen on {}: {}", address.to_string(), reason));
 }
 
 class TlsListener final : public Listener {
@@ -42,7 +27,7 @@ class TlsListener final : public Listener {
       : loop_(loop),
         context_(std::move(context)),
         accept_(std::move(accept)),
-        acceptor_(loop, bind_socket(address), [this](Fd fd) { greet(std::move(fd)); }) {}
+        acceptor_(loop, listen_on(address), [this](Fd fd) { greet(std::move(fd)); }) {}
 
   std::vector<Address> addresses() const override {
     const Address bound = Endpoint::bound_to(acceptor_.fd()).address();
