@@ -4,18 +4,19 @@
 
 namespace libatoll {
 
-/// Gives a variable a value until the end of a scope.
-template <class T>
+/// Gives a variable a value until the end of a scope. The variable may be atomic.
+template <class Variable, class T = Variable>
 class ScopedValue {
  public:
-  ScopedValue(T& variable, T value)
-      : variable_(variable), before_(std::exchange(variable, std::move(value))) {}
+  ScopedValue(Variable& variable, T value) : variable_(variable), before_(std::move(variable)) {
+    variable = std::move(value);
+  }
   ~ScopedValue() { variable_ = std::move(before_); }
   ScopedValue(const ScopedValue&) = delete;
   ScopedValue& operator=(const ScopedValue&) = delete;
 
  private:
-  T& variable_;
+  Variable& variable_;
   T before_;
 };
 

@@ -9,6 +9,7 @@
 
 #include "base/bytes.h"
 #include "base/log.h"
+#include "base/scope.h"
 #include "group/direct_reduce.h"
 #include "kernels/convert.h"
 #include "robust/zeno.h"
@@ -149,6 +150,8 @@ class Scoring {
   }
 
  private:
+  enum class Trust : std::uint8_t { owner, none };
+
   static std::vector<double> scaled(std::vector<double> weights, double factor) {
     for (double& weight : weights) weight *= factor;
     return weights;
@@ -168,26 +171,16 @@ class Scoring {
     return std::sqrt(square);
   }
 
-  // Scoring is slow, so it looks for the coordinator's word in between.
-  void look_for_news() {
+  // A loss that fails at an untrusted point, and not at the start, fails by that update's fault.
+  double score(const ReadUpdate& update, double factor, double length, Trust trust) {
+    // Scoring is slow, so it looks for the coordinator's word in between.
     panel_.wire.drive([] { return Wire::Progress::done; });
-  }
-
-  double score(const ReadUpdate& update, double factor, double length) {
-    look_for_news();
     if (!before_) before_ = probe_.loss_at_start();
-    return zeno::score(*before_, probe_.loss_after(update, rate_ * factor), factor * length,
-                       rule_.rho);
-  }
-
-  // A loss that fails at a guest's point, and not at the start, fails by that guest's fault.
-  double score_untrusted(const ReadUpdate& update, double factor, double length) {
-    if (!before_) before_ = probe_.loss_at_start();
-    look_for_news();
     try {
       return zeno::score(*before_, probe_.loss_after(update, rate_ * factor), factor * length,
                          rule_.rho);
     } catch (const std::exception& error) {
+      if (trust == Trust::owner) throw;
       log::debug("the loss failed at a guest's update: {}", error.what());
     }
     probe_.loss_at_start();
@@ -209,7 +202,7 @@ class Scoring {
       const Candidate& one = all_[i];
       if (!panel_.holds(one) || !one.flaw.empty() || one.guest) continue;
       scored[i].length = length_of(one.read);
-      scored[i].score = score(one.read, 1, scored[i].length);
+      scored[i].score = score(one.read, 1, scored[i].length, Trust::owner);
     }
     return share(scored);
   }
@@ -223,7 +216,7 @@ class Scoring {
       const Candidate& one = all_[i];
       if (!panel_.holds(one) || !one.flaw.empty() || !one.guest) continue;
       const double length = scored[i].length = length_of(one.read);
-      if (length <= limit) scored[i].score = score_untrusted(one.read, 1, length);
+      if (length <= limit) scored[i].score = score(one.read, 1, length, Trust::none);
     }
     scored = share(scored);
     for (std::size_t i = 0; i < all_.size(); ++i) {
@@ -243,7 +236,7 @@ class Scoring {
       const bool anew = one.flaw.empty() && (one.guest || zeno::clip_factor(length, reference) < 1);
       if (anew && panel_.holds(one)) {
         if (one.guest) length = length_of(one.read);
-        score = score_untrusted(one.read, zeno::clip_factor(length, reference), length);
+        score = this->score(one.read, zeno::clip_factor(length, reference), length, Trust::none);
       }
       news |= anew;
     }
@@ -266,7 +259,7 @@ class Scoring {
       };
       const double length = rule_.rho > 0 ? length_of(mean) : 0;
       const auto score_sum = [&](double factor) {
-        return score_untrusted(mean, factor * count, length);
+        return score(mean, factor * count, length, Trust::none);
       };
       if (const auto factor = zeno::settle(verdicts, trusted_score, score_sum)) choice = {*factor};
     }
@@ -300,9 +293,7 @@ class Scoring {
 
 void screen_by_loss(Panel& panel, const robust::Rule& zeno, const Validation& validation,
                     const Subject& subject) {
-  panel.wire.session().scoring = true;
-  const std::unique_ptr<Session, void (*)(Session*)> done(
-      &panel.wire.session(), [](Session* one) { one->scoring = false; });
+  const ScopedValue scoring_now(panel.wire.session().scoring, true);
   const double rate = validation.rate();
   if (!(rate >= 0 && std::isfinite(rate)))
     throw std::invalid_argument(fmt::format("Zeno cannot score a step at the rate {}", rate));
