@@ -87,7 +87,9 @@ std::optional<std::string> object_to_name(const Ledger& ledger, const Hello& hel
   if (const auto holder = holder_of(ledger, name)) {
     const bool handed_on = !grant.name.empty() && (!grant.guest || is_for_guests(*holder));
     if (*holder == grant.invite || handed_on) return std::nullopt;
-    return fmt::format("the name {} belongs to another invite; choose another", name);
+    // No guest can keep a name from an owner by coming first.
+    if (grant.guest || !is_for_guests(*holder))
+      return fmt::format("the name {} belongs to another invite; choose another", name);
   }
   const bool nameless_owner_returns = !grant.guest && name.empty() && hello.former_slot;
   if (ledger.closed.contains(grant.invite) && !nameless_owner_returns)
@@ -104,7 +106,8 @@ bool is_a_guests(const Ledger& ledger, const std::string& name) {
 }
 
 bool claim_name(Ledger& ledger, const std::string& name, const Grant& grant) {
-  if (name.empty() || grant.invite.empty()) return false;
+  if (name.empty()) return false;
+  if (grant.invite.empty()) return is_a_guests(ledger, name) && ledger.holders.erase(name) > 0;
   return std::exchange(ledger.holders[name], grant.invite) != grant.invite;
 }
 
