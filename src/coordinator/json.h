@@ -26,7 +26,7 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Position, view, sequence, with)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Halt, from, cause, peer, name, detail)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Lineup, unused, settings, order, trainers, weights, buffers)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Record, number, step, cursor, contributors, rejected, metrics,
-                                   scores)
+                                   scores, late)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Commit, ticket, epoch, run, id, generation, record, counted,
                                    leader, released, lineup)
 

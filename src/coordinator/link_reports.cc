@@ -6,13 +6,6 @@
 #include <tuple>
 
 namespace libatoll::coordinator {
-namespace {
-
-bool heard_nothing(const Broken& broken) {
-  return broken.reason.find("silent") != std::string::npos;
-}
-
-}  // namespace
 
 void LinkReports::add(PeerId from, const Broken& broken) {
   if (broken.peer == from || !roster_.has(broken.peer)) return;
@@ -20,7 +13,7 @@ void LinkReports::add(PeerId from, const Broken& broken) {
       reports_.try_emplace(std::minmax(from, broken.peer), probes_ + 1, broken);
   // The end that heard nothing noticed first, whenever it gets to say so: the other only found the
   // link closed.
-  if (heard_nothing(broken) && !heard_nothing(report->second.first)) report->second.first = broken;
+  if (broken.silent && !report->second.first.silent) report->second.first = broken;
   if (!news) return;
   ++probes_;
   roster_.send(from, Probe{probes_});

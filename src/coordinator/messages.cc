@@ -22,14 +22,14 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Report, run, passed, spec, holds, fingerprint
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Hello, version, secret, name, contact, resumes, former_slot,
                                    repeated, bans)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Enter, ticket, purpose, at, report)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Screening, guests, rejected, scores)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Screening, guests, rejected, scores, late)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Vote, epoch, outcome, reason, at, screening)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Summons, round, guests)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Expulsion, guest, reason)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Withdraw, ticket, run, at)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Abandon, at)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Follow, peers)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Broken, peer, reason, had_worked)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Broken, peer, reason, had_worked, silent)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Probe, number)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Bye, at)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Recap, view, follow, abandon, broken, withdraw, request, attempt,

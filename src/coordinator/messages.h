@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -146,6 +147,7 @@ struct Screening {
   std::vector<std::string> guests;  ///< Those whose updates were kept.
   std::map<std::string, std::string> rejected;
   std::map<std::string, double> scores;  ///< Those that are finite.
+  std::set<std::string> late;            ///< The guests that were rejected only for that.
 };
 
 /// A committed round.
@@ -157,6 +159,7 @@ struct Record {
   std::map<std::string, std::string> rejected;
   std::map<std::string, double> metrics;
   std::map<std::string, double> scores;
+  std::set<std::string> late;
 };
 
 struct Commit {
@@ -242,6 +245,7 @@ struct Broken {
   PeerId peer = 0;
   std::string reason;
   bool had_worked = false;
+  bool silent = false;  ///< This end heard nothing for too long, and so closed the link.
 };
 
 /// The coordinator asks whether a peer is alive, and the peer sends the same back.

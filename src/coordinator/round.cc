@@ -139,6 +139,7 @@ Record Round::record() const {
   const Screening& screening = screened_in_ == epoch_ ? screening_ : none;
   record.rejected.insert(screening.rejected.begin(), screening.rejected.end());
   record.scores = screening.scores;
+  record.late = screening.late;
   std::map<std::string, RunningMean> means;
   for (const Participant& one : participants_) {
     if (one.weight > 0 && !screening.rejected.contains(one.name))

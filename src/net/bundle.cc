@@ -202,6 +202,7 @@ void Bundle::assemble(Frame frame) {
 void Bundle::on_closed(Lane& lane, const std::string& reason) {
   lane.closed = true;
   const bool broke = lane.accepted && !lane.ended && !finishing_;
+  fell_silent_ |= broke && lane.channel->fell_silent();
   if (broke || std::ranges::all_of(lanes_, &Lane::closed)) close(reason);
 }
 

@@ -32,6 +32,8 @@ class Bundle final : public Conduit, public std::enable_shared_from_this<Bundle>
   void resume() override;
   void finish() override;
   void close(const std::string& reason) override;
+  /// Whether it closed because nothing arrived on a channel.
+  bool fell_silent() const { return fell_silent_; }
 
  private:
   struct Lane {
@@ -69,6 +71,7 @@ class Bundle final : public Conduit, public std::enable_shared_from_this<Bundle>
   std::optional<Frame> assembled_;
   bool finishing_ = false;
   bool closed_ = false;
+  bool fell_silent_ = false;
 };
 
 }  // namespace libatoll::net

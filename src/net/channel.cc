@@ -159,11 +159,13 @@ void Channel::read_some() {
   }
 }
 
+bool Channel::fell_silent() const { return ticks_unheard_ > kTicksInSilence; }
+
 void Channel::tick() {
   const auto keep_alive = shared_from_this();
   ticks_unheard_ = paused_ ? 0 : ticks_unheard_ + 1;
   ++ticks_unspoken_;
-  if (ticks_unheard_ > kTicksInSilence || (finishing_ && ticks_unspoken_ > kTicksInSilence)) {
+  if (fell_silent() || (finishing_ && ticks_unspoken_ > kTicksInSilence)) {
     const std::string reason = fmt::format("it was silent for {:g} s", seconds(limits_.silence));
     if (handlers_->farewell && !finishing_) {
       enqueue(handlers_->farewell(reason));

@@ -45,6 +45,8 @@ class Channel : public std::enable_shared_from_this<Channel> {
   /// The bytes that the stream has yet to take, and whether it has refused them.
   std::size_t queued() const { return queued_; }
   bool blocked() const { return blocked_; }
+  /// Whether it closed because nothing arrived.
+  bool fell_silent() const;
 
   void send(Frame frame);
   /// While paused it reads nothing, and the other end's silence does not count.

@@ -70,7 +70,7 @@ Defense::Finding Defense::run(Wire& wire, const Flat& form, Offers offers, const
   std::size_t room = guests;
   std::erase_if(all, [&](const Candidate& one) {
     if (!one.guest || std::exchange(room, std::max<std::size_t>(room, 1) - 1) > 0) return false;
-    panel.absent[one.name] =
+    panel.absent[one.name].reason =
         fmt::format("{} withstands only {} guests beside {} sound owners' updates",
                     rule_.description(), guests, owners - faulty);
     return true;
@@ -87,7 +87,11 @@ Defense::Finding Defense::run(Wire& wire, const Flat& form, Offers offers, const
                                             : aggregate_in_shards(panel, rule);
   }
 
-  Finding finding{{.rejected = std::move(panel.absent)}, false, std::vector<double>(wire.size())};
+  Finding finding{.owners = std::vector<double>(wire.size())};
+  for (const auto& [name, absence] : panel.absent) {
+    finding.screening.rejected[name] = absence.reason;
+    if (absence.late) finding.screening.late.insert(name);
+  }
   for (const Candidate& one : all) {
     if (std::isfinite(one.score)) finding.screening.scores[one.name] = one.score;
     if (!one.rejection.empty()) {

@@ -21,8 +21,14 @@ struct Offers {
     ReadUpdate read;   ///< Finite and padded, unless it has a flaw.
   };
 
+  /// Why a guest has none. Unless it was only late, no update under its name counts, with any host.
+  struct Absence {
+    std::string reason;
+    bool late = false;
+  };
+
   std::vector<Update> updates;
-  std::map<std::string, std::string> absent;  ///< Guests that have none, with the reason.
+  std::map<std::string, Absence> absent;
 };
 
 /// Makes a round's result by a robust rule, with the work divided among the owners.

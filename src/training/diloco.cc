@@ -93,6 +93,10 @@ class DiLoCo::Trainer final : public training::Member {
       const Session::Turn turn(session_);
       host_->call_early(seconds_left());
     }
+    if (host_ && host_->wants_frozen()) {
+      const Session::Turn turn(session_);
+      host_->shelve_frozen();
+    }
     heed_termination();
   }
 
@@ -177,16 +181,14 @@ class DiLoCo::Trainer final : public training::Member {
     }
   }
 
-  // A guest's calls come early only in a run that does not wait for every peer.
   double seconds_left() const {
-    if (!options_.grace.limited()) return std::numeric_limits<double>::infinity();
     return step_seconds_ * static_cast<double>(options_.sync_every - steps_);
   }
 
   // Guests get less time than owners do, since any of them could take it in every round.
   training::Host::Timing guests_timing() const {
     const double round = step_seconds_ * static_cast<double>(options_.sync_every);
-    if (!options_.grace.limited()) return {round, std::max(session_.self().silence, round), false};
+    if (!options_.grace.limited()) return {round, std::max(session_.self().silence, round)};
     const double usual = std::max(kLeastGuestGrace, round / 4);
     return {round, std::min(usual, options_.grace.seconds().value_or(usual))};
   }
@@ -310,12 +312,13 @@ class DiLoCo::Trainer final : public training::Member {
     fingerprint_ = model_->fingerprint();
     committed_at_ = session_.env().now();
     follower_.reset();
+    if (host_ && commit.counted) host_->note(record_);
     if (state_ != State::member) {
       if (host_) host_->see_off();
       donor_.reset();
       host_.reset();
     } else if (!donor_ && !visit_) {
-      if (defense_) host_.emplace(session_, *model_, holds_.round);
+      if (defense_) host_.emplace(session_, *model_, holds_.round, options_.grace.limited());
       donor_.emplace(session_, *model_, holds_.round, host_ ? &*host_ : nullptr);
     }
     if (result.own_update_bad) model_->repair();

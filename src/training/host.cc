@@ -26,10 +26,19 @@ constexpr double kRestPerWait = 4;
 constexpr int kMostDoublings = 8;
 
 constexpr const char* kLate = "it was late: its update was not complete by the deadline";
+constexpr const char* kWentAway = "it was late: it went away while the round waited for it";
 
 struct Misconduct {
   std::string what;
 };
+
+// That a whole download takes.
+std::size_t count_questions(SharedModel& model) {
+  std::size_t count = count_pieces(model.replica()) + model.replica().chunks() +
+                      ExtraPiece::count(model.summary_bytes());
+  for (const TensorView& view : model.frozen().views()) count += ExtraPiece::count(view.bytes());
+  return count;
+}
 
 }  // namespace
 
@@ -38,8 +47,14 @@ void Host::Penalty::note(bool missed, double wait, net::Duration now) {
   until = std::max(until, now + net::from_seconds(std::ldexp(kRestPerWait * wait, misses - 1)));
 }
 
-Host::Host(Session& session, SharedModel& model, const std::int64_t& round)
-    : session_(session), model_(model), round_(round), form_(model.form()), values_(form_.room()) {}
+Host::Host(Session& session, SharedModel& model, const std::int64_t& round, bool calls_early)
+    : session_(session),
+      model_(model),
+      round_(round),
+      calls_early_(calls_early),
+      form_(model.form()),
+      most_questions_(4 * count_questions(model) + 1024),
+      values_(form_.room()) {}
 
 void Host::update_list() {
   if (std::exchange(open_round_, round_) != round_) {
@@ -80,8 +95,8 @@ bool Host::pump() {
       ++one;
     } catch (const Misconduct& misconduct) {
       log::warning("dropped the guest {}: {}", guest.member.name, misconduct.what);
-      if (gone_.size() < coordinator::kMostGuests)
-        gone_[guest.member.name] = "dropped: " + misconduct.what;
+      if (dropped_.size() < coordinator::kMostGuests)
+        dropped_[guest.member.name] = {"dropped: " + misconduct.what};
       session_.tell(coordinator::Expulsion{id, misconduct.what});
       expelled_.insert(id);
       one = guests_.erase(one);
@@ -132,8 +147,7 @@ bool Host::take(Guest& guest, engines::Link& link, const net::Header& header,
   }
 
   guest.uploading.reset();
-  const std::size_t parts = count_pieces(model_.replica()) + form_.chunks() + model_.extra_pieces();
-  if (guest.questions > 4 * parts + 1024)
+  if (guest.questions > most_questions_)
     throw Misconduct{fmt::format("it floods: it asked {} times in one round", guest.questions)};
   if (what == Says::holds) {
     guest.holds = round;
@@ -186,13 +200,13 @@ void Host::take_chunk(Guest& guest, const net::Header& header, std::span<const s
   guest.complete = gives_up || ++guest.chunks == form_.chunks();
   if (!guest.complete) return;
   guest.uploading.reset();
-  guest.slow = guest.called.has_value();
+  guest.slow = calls_early_ && guest.called.has_value();
   if (guest.called) guest.lead = 1.25 * net::seconds(session_.env().now() - *guest.called);
 }
 
 bool Host::answer_extra(engines::Link& link, const net::Header& question) {
   const bool frozen = question.sequence == static_cast<std::uint64_t>(Says::wants_frozen);
-  wants_frozen_ |= frozen;
+  if (frozen && frozen_offsets_.empty()) wants_frozen_ = true;
   std::byte* const room =
       frozen && frozen_offsets_.empty() ? nullptr : link.reserve(net::kChunkBytes);
   if (room == nullptr) return false;
@@ -216,9 +230,10 @@ bool Host::answer_extra(engines::Link& link, const net::Header& question) {
   return true;
 }
 
-// Only within a round do the caller's tensors stay where they are, so guests get them from a copy.
+// The caller's tensors may move while it trains, so guests get them from a copy.
 void Host::shelve_frozen() {
-  if (!wants_frozen_ || !frozen_offsets_.empty()) return;
+  if (!wants_frozen_.exchange(false)) return;
+  model_.locate();
   std::vector<std::size_t> offsets{0};
   std::vector<std::byte> staging(net::kChunkBytes);
   try {
@@ -234,7 +249,6 @@ void Host::shelve_frozen() {
     frozen_offsets_ = std::move(offsets);
   } catch (const Error& error) {
     log::warning("guests cannot get the frozen tensors: {}", error.what());
-    wants_frozen_ = false;
   }
 }
 
@@ -284,9 +298,7 @@ void Host::wait_for_updates(Wire& wire, const Timing& timing) {
     shelve_frozen();
     const net::Duration now = session_.env().now();
     const double waited = net::seconds(now - start);
-    call([&](const Guest& guest) {
-      return waited >= timing.grace || (guest.slow && timing.calls_early);
-    });
+    call([&](const Guest& guest) { return waited >= timing.grace || guest.slow; });
     bool any = false;
     for (auto& [id, wait] : waits) {
       const auto found = guests_.find(id);
@@ -315,13 +327,13 @@ void Host::wait_for_updates(Wire& wire, const Timing& timing) {
     if (missed) longest_miss = std::max(longest_miss, seconds);
     if (excessive) longest_excess = std::max(longest_excess, seconds);
     if (found == guests_.end()) {
-      gone_.try_emplace(name, "it was late: it went away while the round waited for it");
+      gone_.insert(name);
       continue;
     }
     Guest& guest = found->second;
     guest.penalty.note(missed, excessive ? seconds : 0, now);
     if (missed) guest.lead = std::max(2 * guest.lead, seconds);
-    guest.slow |= missed;
+    guest.slow |= calls_early_ && missed;
   }
   if (start >= newcomers_.until || longest_excess > 0)
     newcomers_.note(longest_miss > 0, longest_excess, now);
@@ -331,10 +343,10 @@ void Host::collect(Wire& wire, const Timing& timing, Offers& offers) {
   update_list();
   if (!waited_) wait_for_updates(wire, timing);
   waited_ = true;
-  offers.absent = gone_;
+  for (const std::string& name : gone_) offers.absent[name] = {kWentAway, true};
   for (auto& [id, guest] : guests_) {
     if (!has_delivered(guest) || guest.flaw == kLate) {
-      if (guest.holds >= 0 || is_near(guest)) offers.absent[guest.member.name] = kLate;
+      if (guest.holds >= 0 || is_near(guest)) offers.absent[guest.member.name] = {kLate, true};
       continue;
     }
     guest.proven = true;
@@ -345,6 +357,18 @@ void Host::collect(Wire& wire, const Timing& timing, Offers& offers) {
     };
     offers.updates.push_back({guest.member.name, guest.member.slot, true, guest.flaw, read});
   }
+  for (auto& [name, dropped] : dropped_) {
+    offers.absent[name] = {dropped.reason};
+    dropped.offered = true;
+  }
+}
+
+void Host::note(const coordinator::Record& record) {
+  std::erase_if(dropped_, [&](const auto& one) {
+    const auto named = record.rejected.find(one.first);
+    return one.second.offered && named != record.rejected.end() &&
+           named->second == one.second.reason;
+  });
 }
 
 void Host::see_off() {
@@ -352,6 +376,7 @@ void Host::see_off() {
   session_.drive(
       [&] {
         const bool moved = pump();
+        shelve_frozen();
         const net::Duration now = session_.env().now();
         const bool any = std::ranges::any_of(guests_, [&](const auto& one) {
           const Guest& guest = one.second;

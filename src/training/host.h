@@ -19,11 +19,11 @@ class Host {
   struct Timing {
     double round = 0;
     double grace = 0;
-    bool calls_early = true;  ///< Whether a guest that was slow is called in before the round.
   };
 
-  /// `round` always says which round the model is of. Both must outlive it.
-  Host(Session& session, SharedModel& model, const std::int64_t& round);
+  /// `round` always says which round the model is of. Both must outlive it. With `calls_early`,
+  /// a guest that was slow is called in before the next round.
+  Host(Session& session, SharedModel& model, const std::int64_t& round, bool calls_early);
 
   /// Says whether anything moved.
   bool pump();
@@ -31,8 +31,14 @@ class Host {
   void call_early(double seconds_left);
   /// The longest that any of those needs, or less than zero. For any thread.
   double lead() const { return lead_; }
+  /// Whether a guest waits for shelve_frozen(). For any thread.
+  bool wants_frozen() const { return wants_frozen_; }
+  /// Copies the frozen tensors for the guests, if one has asked. For the training thread.
+  void shelve_frozen();
   /// Waits for the updates of the open round, and adds them.
   void collect(Wire& wire, const Timing& timing, Offers& offers);
+  /// A guest that was dropped is brought up in each round, until a committed one has named it.
+  void note(const coordinator::Record& record);
   /// Waits while the guests fetch the last round.
   void see_off();
 
@@ -65,6 +71,11 @@ class Host {
     Penalty penalty;
   };
 
+  struct Dropped {
+    std::string reason;
+    bool offered = false;  // To an attempt.
+  };
+
   void update_list();
   /// These throw Misconduct.
   bool serve(Guest& guest, engines::Link& link);
@@ -78,17 +89,19 @@ class Host {
   double allowance() const;
   void call(const std::function<bool(const Guest&)>& due);
   void wait_for_updates(Wire& wire, const Timing& timing);
-  void shelve_frozen();
 
   Session& session_;
   SharedModel& model_;
   const std::int64_t& round_;
+  const bool calls_early_;
   const Flat form_;
+  const std::size_t most_questions_;  // Of one guest in one round.
 
   std::map<coordinator::PeerId, Guest> guests_;
   std::set<coordinator::PeerId> expelled_;
-  std::map<std::string, std::string> gone_;  // In this round, with the reason.
-  Penalty newcomers_;  // They share one, since a guest can always come back as another.
+  std::map<std::string, Dropped> dropped_;
+  std::set<std::string> gone_;  // While this round waited for them.
+  Penalty newcomers_;           // They share one, since a guest can always come back as another.
   std::uint64_t list_ = 0;
   std::int64_t open_round_ = -1;
   bool waited_ = false;  // In this round, after which no update is taken.
@@ -101,7 +114,7 @@ class Host {
   std::vector<std::byte> summary_;
   Spool frozen_;
   std::vector<std::size_t> frozen_offsets_;  // Empty until a guest has asked for one.
-  bool wants_frozen_ = false;
+  std::atomic<bool> wants_frozen_ = false;
 };
 
 }  // namespace libatoll::training

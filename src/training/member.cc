@@ -224,7 +224,7 @@ bool Member::accept(const Commit& commit) {
     if (leader_ || name == session_.self().name) {
       // A low score is a defense's daily work, and a late guest is no news to the owners.
       const bool is_news = !record_.scores.contains(name) &&
-                           (name == session_.self().name || !reason.starts_with("it was late"));
+                           (name == session_.self().name || !record_.late.contains(name));
       log::write(is_news ? log::Level::warning : log::Level::info,
                  fmt::format("round {} left out {}: {}", record_.number, name, reason));
     }
@@ -243,7 +243,7 @@ void Member::record(const Result& result, double seconds) {
   empty_rounds_ = record_.contributors.empty() ? empty_rounds_ + 1 : 0;
   if (empty_rounds_ == 0) return;
   const std::string why = record_.rejected.empty()
-                              ? "every peer's weight is zero"
+                              ? "every owner's weight is zero"
                               : fmt::format("{}: {}", record_.rejected.begin()->first,
                                             record_.rejected.begin()->second);
   if (empty_rounds_ >= kMostEmptyRounds) {

@@ -75,8 +75,11 @@ Panel::Panel(Wire& attempt, const Flat& layout, Offers offers, std::byte* room)
   json updates = json::array();
   for (const Offers::Update& one : offers.updates)
     updates.push_back(json::array({one.name, one.slot, one.guest, one.flaw}));
+  json absences = json::array();
+  for (const auto& [name, one] : offers.absent)
+    absences.push_back(json::array({name, one.reason, one.late}));
   std::string own;
-  json::to_cbor(json::array({updates, offers.absent}), own);
+  json::to_cbor(json::array({updates, absences}), own);
 
   for (std::size_t rank = 0; const std::string& text : gather(std::move(own))) {
     const json said = json::from_cbor(text, true, false);
@@ -90,14 +93,23 @@ Panel::Panel(Wire& attempt, const Flat& layout, Offers offers, std::byte* room)
       candidate.rejection = one.at(3).get_to(candidate.flaw);
       candidate.holder = rank;
     }
-    absent.merge(said.at(1).get<decltype(absent)>());
+    for (const json& one : said.at(1)) {
+      const Offers::Absence absence{one.at(1).get<std::string>(), one.at(2).get<bool>()};
+      Offers::Absence& known =
+          absent.try_emplace(one.at(0).get<std::string>(), absence).first->second;
+      if (known.late) known = absence;
+    }
     ++rank;
   }
   std::ranges::sort(candidates, {},
                     [](const Candidate& one) { return std::tie(one.slot, one.name, one.holder); });
   // A guest that has changed its host may have left an update with each.
   std::set<std::string> names;
-  std::erase_if(candidates, [&](const Candidate& one) { return !names.insert(one.name).second; });
+  std::erase_if(candidates, [&](const Candidate& one) {
+    const auto absence = absent.find(one.name);
+    const bool barred = one.guest && absence != absent.end() && !absence->second.late;
+    return barred || !names.insert(one.name).second;
+  });
   for (const std::string& name : names) absent.erase(name);
 }
 

@@ -34,7 +34,7 @@ class Panel {
   std::byte* const result;
   kernels::Workspace workspace;
   std::vector<Candidate> candidates;  ///< In slot order.
-  std::map<std::string, std::string> absent;
+  std::map<std::string, Offers::Absence> absent;
 };
 
 /// These score the candidates, reject some, and write the result unless that is all. At least one

@@ -8,7 +8,6 @@
 #include "base/hash.h"
 #include "base/log.h"
 #include "group/transfer.h"
-#include "training/pieces.h"
 #include "training/updates.h"
 
 namespace libatoll::training {
@@ -19,6 +18,7 @@ using kernels::Verdict;
 
 constexpr const char* kNotFinite = "its update holds NaN or infinity";
 constexpr const char* kTooLarge = "its update is so large that the outer step would overflow";
+constexpr const char* kGuestsTooLarge = "with the guests' updates the outer step would overflow";
 
 const char* describe_flaw(Verdict verdict) {
   return verdict == Verdict::overflow ? kTooLarge : kNotFinite;
@@ -49,8 +49,6 @@ SharedModel::SharedModel(Model model, const DiLoCoOptions& options, Session& ses
   }
   replica_ = kernels::make_replica(trained_, options.compression, session.pool(), residence);
   capture();
-  extra_pieces_ = ExtraPiece::count(summary().size());
-  for (const TensorView& view : frozen_.views()) extra_pieces_ += ExtraPiece::count(view.bytes());
 }
 
 void SharedModel::bind() {
@@ -136,11 +134,15 @@ bool SharedModel::transfer_state(Wire& wire, const coordinator::Begin& begin) {
   return true;
 }
 
+std::size_t SharedModel::summary_bytes() {
+  return (frozen_.hashes().size() + 1) * sizeof(std::uint64_t) + buffers_.state().size();
+}
+
 std::vector<std::byte> SharedModel::summary() {
   std::vector<std::uint64_t> hashes = frozen_.hashes();
   hashes.push_back(fingerprint());
   const auto head = std::as_bytes(std::span{hashes});
-  std::vector<std::byte> bytes(head.size() + buffers_.state().size());
+  std::vector<std::byte> bytes(summary_bytes());
   copy_bytes(bytes.data(), head);
   copy_bytes(bytes.data() + head.size(), buffers_.state());
   return bytes;
@@ -173,6 +175,10 @@ void SharedModel::transform(const Transform& transform) {
 // guests' updates are here, they may still need the last result.
 std::vector<double> SharedModel::defend(Wire& wire, const kernels::OuterStep& step, bool contribute,
                                         const Guard& guard, Ballot& ballot) {
+  if (fetched_) {  // Locating the tensors again would lose frozen ones that have just come.
+    tensors_.written();
+    locate();
+  }
   Offers offers;
   guard.add_guests(offers);
   applied_ = {};
@@ -219,9 +225,12 @@ Ballot SharedModel::attempt(Wire& wire, const coordinator::Begin& begin,
     weights = defend(wire, step, contribute, *guard, ballot);
     // Every owner finds the same, and no guest may cost them their work.
     if (!weights.empty() && !ballot.screening.guests.empty() && !replica_->result_is_safe()) {
-      const auto blame = [guests = ballot.screening.guests](Offers& offers) {
-        for (const std::string& name : guests)
-          offers.absent[name] = "with the guests' updates the outer step would overflow";
+      const auto blame = [guard, first = ballot.screening.rejected](Offers& offers) {
+        guard->add_guests(offers);
+        for (const Offers::Update& one : std::exchange(offers.updates, {})) {
+          offers.absent[one.name] = {first.contains(one.name) ? first.at(one.name)
+                                                              : kGuestsTooLarge};
+        }
       };
       weights = defend(wire, step, contribute, {guard->defense, blame}, ballot);
     }

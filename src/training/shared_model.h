@@ -68,8 +68,7 @@ class SharedModel {
   Flat form() const { return {trained_, compression_}; }
   /// The fingerprint, the frozen tensors' hashes and the shared buffers.
   std::vector<std::byte> summary();
-  /// In how many pieces that and the frozen tensors travel.
-  std::size_t extra_pieces() const { return extra_pieces_; }
+  std::size_t summary_bytes();
   /// Takes a host's summary, and says whether this is now a copy of its model.
   bool adopt(std::span<const std::byte> summary, const Frozen::Fetch& fetch);
 
@@ -96,7 +95,6 @@ class SharedModel {
   DeviceLinks& links_;
   ThreadPool& pool_;
   const Compression compression_;
-  std::size_t extra_pieces_ = 0;
   Tensors tensors_;
   std::vector<TensorView> trained_;
   std::unique_ptr<kernels::Replica> replica_;

@@ -165,7 +165,7 @@ void Visit::catch_up(SharedModel& model, std::int64_t held, const kernels::Outer
     if (follower_->gave_up()) follower_.reset();
     if (round < 0) continue;
     await_round_after(round - 1);
-    std::vector<std::byte> summary = model.summary();
+    std::vector<std::byte> summary(model.summary_bytes());
     if (round != latest_.record.number || !fetch(Says::wants_summary, round, 0, summary)) {
       await_round_after(round);
       continue;

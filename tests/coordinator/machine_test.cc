@@ -114,8 +114,15 @@ TEST_F(FoundedRun, ThePeerWithTheMostBrokenLinksGoesOnceAllEndsHaveAnswered) {
   EXPECT_EQ(machine.on_message(1, probe).disconnect, std::vector<PeerId>{1});
 }
 
+TEST_F(FoundedRun, OfTwoEndsTheOneThatWasSilentGoes) {
+  const Probe probe = all<Probe>(machine.on_message(2, Broken{3, "closed"})).at(0).second;
+  machine.on_message(3, Broken{.peer = 2, .silent = true});
+  machine.on_message(3, probe);
+  EXPECT_EQ(machine.on_message(2, probe).disconnect, std::vector<PeerId>{2});
+}
+
 TEST_F(FoundedRun, OfTwoEndsTheOneThatWasReportedFirstGoes) {
-  const Probe probe = all<Probe>(machine.on_message(3, Broken{2, "silent"})).at(0).second;
+  const Probe probe = all<Probe>(machine.on_message(3, Broken{2, "reset"})).at(0).second;
   machine.on_message(2, Broken{3, "closed"});
   machine.on_message(3, probe);
   EXPECT_EQ(machine.on_message(2, probe).disconnect, std::vector<PeerId>{2});

@@ -1,14 +1,32 @@
 """Peers that train until they are told to end, and a journal of the rounds that they saw."""
 
 import json
+import mmap
 import time
 
 import numpy as np
 
 import atoll
-from harness import Event, wait_for
+from harness import wait_for
 
 MEAN = {"compression": "none", "outer_lr": 1, "outer_momentum": 0}
+
+
+class Flag:
+    """Shared with forked children. Unlike an Event it has no lock, which a peer that is killed or
+    frozen as it looks would keep."""
+
+    def __init__(self):
+        self._byte = mmap.mmap(-1, 1)
+
+    def set(self):
+        self._byte[0] = 1
+
+    def clear(self):
+        self._byte[0] = 0
+
+    def is_set(self):
+        return self._byte[0] == 1
 
 
 class Journal:
@@ -18,7 +36,7 @@ class Journal:
     def __init__(self, path):
         self._path = path
         self._path.touch()
-        self.end = Event()
+        self.end = Flag()
 
     def train(
         self,

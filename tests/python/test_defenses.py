@@ -29,8 +29,11 @@ from atoll.robust import (
     TrimmedMean,
     Zeno,
 )
-from harness import PATIENCE, ROOT, die
+from harness import PATIENCE, ROOT, Event, die
 from journal import MEAN
+
+# Every step is a round, and it waits for every peer, however busy the machine.
+EACH_STEP = {"sync_every": 1, "grace": None, **MEAN}
 
 RULES = [
     Median(),
@@ -56,7 +59,7 @@ def one_round(updates, at=None, split=None, **options):
         return np.split(values, split) if split else values
 
     def peer(group):
-        with atoll.DiLoCo(cut(start), sync_every=1, grace=None, **{**MEAN, **options}) as run:
+        with atoll.DiLoCo(cut(start), **EACH_STEP | options) as run:
             end = run.step(cut(start - updates[group.slot]))
             return start - (np.concatenate(end) if split else end), run.last_round
 
@@ -143,7 +146,7 @@ def test_all_owners_score_on_one_new_batch_of_their_own_class(make):
             return half_square(point, None)
 
         data = (make(np.random.rand(2), group.name) for _ in range(99))
-        with atoll.DiLoCo(np.ones(2), sync_every=1, defense=Zeno(loss, data), **MEAN) as run:
+        with atoll.DiLoCo(np.ones(2), defense=Zeno(loss, data), **EACH_STEP) as run:
             for _ in run.steps(3):
                 run.step(run.params / 2)
         return set(seen)
@@ -210,9 +213,9 @@ def test_buffers_come_only_from_owners_that_were_kept():
         model = nn.ParameterList([torch.ones(2)])
         model.register_buffer("seen", torch.zeros(1))
         optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
-        options = {"defense": Zeno(lambda model, _: half_square(model[0], None)), **MEAN}
+        options = {"defense": Zeno(lambda model, _: half_square(model[0], None)), **EACH_STEP}
         flip = faults.SignFlip() if group.slot == 0 else None
-        with atoll.torch.DiLoCo(model, optimizer, sync_every=1, transform=flip, **options):
+        with atoll.torch.DiLoCo(model, optimizer, transform=flip, **options):
             model.seen += 10**group.slot
             model[0].sum().backward()
             optimizer.step()
@@ -221,13 +224,36 @@ def test_buffers_come_only_from_owners_that_were_kept():
     assert atoll.spawn(peer, 3) == [(55, [0.5, 0.5])] * 3
 
 
+def test_frozen_tensors_that_come_in_a_scored_round_stay(serve):
+    coordinator = serve()
+    founded, came = Event(), Event()
+
+    def peer(group):
+        model = nn.ParameterList([torch.ones(2), torch.full((2, 4), group.slot + 1.0)[:, ::2]])
+        model[1].requires_grad_(False)
+        optimizer = torch.optim.SGD(model[:1].parameters(), lr=0.01)
+        zeno = Zeno(lambda model, _: half_square(model[0], None))
+        with atoll.torch.DiLoCo(model, optimizer, defense=zeno, **EACH_STEP) as run:
+            founded.set() if group.slot == 0 else came.set()
+            for _ in run.steps(10**9):
+                if came.is_set():
+                    break
+                model[0].sum().backward()
+                optimizer.step()
+        return model[1].unique().tolist()
+
+    first = coordinator.start(peer)
+    assert founded.wait(PATIENCE)
+    assert coordinator.start(peer).result() == first.result() == [1]
+
+
 @pytest.mark.parametrize("strategy", ["DiLoCo", "DataParallel"])
 def test_a_transform_changes_one_peers_update_once_with_no_defense(strategy):
     def peer(group):
         seen = []
         model = nn.ParameterList([torch.zeros(2, 3).t(), torch.zeros(1, dtype=torch.bfloat16)])
         optimizer = torch.optim.SGD(model.parameters(), lr=1)
-        options = {"sync_every": 1, **MEAN} if strategy == "DiLoCo" else {}
+        options = dict(EACH_STEP) if strategy == "DiLoCo" else {}
         if group.slot == 1:
             options["transform"] = lambda update: seen.append(update) or 3 * update
         with getattr(atoll.torch, strategy)(model, optimizer, **options):
@@ -247,7 +273,7 @@ def test_a_peer_that_dies_costs_a_defended_round_nothing(peers, when, capfd):
             return half_square(point, None)
 
         rule = Zeno(loss, [0], drop=2) if when == "scoring" else TrimmedMean(1)
-        with atoll.DiLoCo(np.full(50_000, 8.0), sync_every=1, defense=rule, **MEAN) as run:
+        with atoll.DiLoCo(np.full(50_000, 8.0), defense=rule, **EACH_STEP) as run:
             if group.slot == 0 and when == "between":
                 die()
             return run.step(run.params - 2 * group.slot)[0]

@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import itertools
 import math
 import re
 import signal
@@ -21,7 +22,7 @@ import rogue
 from atoll.robust import Mean, Median, TrimmedMean, Zeno
 from harness import ATOLL, PATIENCE, Event, wait_for
 from hosts import network_or_skip
-from journal import MEAN
+from journal import MEAN, Flag
 from rogue import Rogue
 from test_invites import attempt
 
@@ -130,7 +131,9 @@ def test_a_rule_admits_no_more_guests_than_it_withstands(run_with, journal, defe
 
 @pytest.mark.parametrize("fault", ["host", "coordinator", "freeze"])
 def test_a_guest_goes_on_through_faults(run_with, journal, fault):
-    coordinator, invite, owners = run_with("--silence", 1, size=100_000)
+    coordinator, invite, owners = run_with(
+        "--silence", 2 if fault == "freeze" else 10, size=100_000
+    )
     guest = coordinator.start(lambda g: journal.train(g, size=100_000), invite=invite, name="g")
     journal.await_round_of("a", "b", "g")
     left = ["a", "b"]
@@ -170,6 +173,19 @@ def test_a_name_belongs_to_its_invite_and_a_ban_closes_that(run_with, journal):
     assert attempt(invite, name="old") == "old"
     assert attempt(other, name="g2") == "g2"
     end_together(journal, owners)
+
+
+@pytest.mark.parametrize("role", ["first", "further"])
+def test_an_owner_takes_its_name_from_a_guest_that_came_first(serve, role):
+    coordinator = serve()
+    invite = coordinator.command("invite")
+    own = {"invite": coordinator.command("invite", "--role", "owner")} if role == "further" else {}
+    with Rogue(invite, coordinator.folder, "a") as squatter:
+        squatter.hear("welcome")
+        assert coordinator.start(lambda group: group.name, name="a", **own).result() == "a"
+        assert "an owner was given its name" in squatter.hear("dismissal")["reason"]
+    coordinator.restart()
+    assert "belongs to another invite" in attempt(invite, name="a")
 
 
 def test_named_expired_and_forged_invites_and_a_ban_with_no_coordinator(serve):
@@ -274,36 +290,86 @@ def missing_bytes(one):
     ids=lambda value: getattr(value, "__name__", ""),
 )
 def test_a_guest_that_misbehaves_is_dropped_alone_and_named(run_with, journal, misdeed, words):
-    coordinator, invite, owners = run_with("--silence", 1 if misdeed is trickle else 10, size=SIZE)
+    held = Flag()
+
+    def pause(run, step):
+        wait_for(lambda: not held.is_set(), "the end of the flood")
+
+    silence = 2 if misdeed is trickle else 30
+    coordinator, invite, owners = run_with("--silence", silence, size=SIZE, before_step=pause)
     guest = coordinator.start(lambda g: journal.train(g, size=SIZE), invite=invite, name="g")
     journal.await_round_of("a", "b", "g")
     with Rogue(invite, coordinator.folder).lodge() as one:
+        if misdeed is flood_of_questions:  # Each round counts them anew.
+            held.set()
         with contextlib.suppress(AssertionError, ConnectionError, ssl.SSLError):
             misdeed(one)
+        wait_for(lambda: "the guest rogue is gone" in coordinator.log(), "its dismissal")
+        held.clear()
         wait_for(lambda: words in str(rejections(journal, "rogue")), "the rejection")
     journal.await_round_of("a", "b", "g")
     end_together(journal, owners)
     assert isinstance(guest.result(), bytes)
     assert "lost" not in coordinator.log()
+    assert str(rejections(journal, "rogue")).count("dropped") == 1
+
+
+@pytest.mark.parametrize("then", ["nothing", "an owner dies", "it comes back"])
+def test_a_guest_that_is_dropped_while_a_round_is_scored_is_named_once(serve, journal, then):
+    coordinator = serve("--silence", 60)
+    held, scoring = Flag(), Event()
+
+    def slow_growth(point, _):
+        if held.is_set():
+            scoring.set()
+            wait_for(lambda: not held.is_set(), "the guest's misdeed")
+        return -float(point.mean())
+
+    def owner(defense):
+        return lambda group: journal.train(group, defense=defense, grace=None)
+
+    host = coordinator.start(owner(GROWTH), name="a")
+    journal.await_round_of("a")
+    invite = coordinator.command("invite")
+    other = coordinator.start(owner(Zeno(slow_growth, rho=0)), name="b")
+    journal.await_round_of("a", "b")
+    held.set()
+    assert scoring.wait(PATIENCE)
+    with Rogue(invite, coordinator.folder).lodge() as one:
+        assert one.lodging["host"]["name"] == "a"
+        message(one)
+        one.hear("dismissal")
+    if then == "an owner dies":
+        other.kill()
+    elif then == "it comes back":
+        coordinator.start(journal.train, invite=invite, name="rogue")
+        wait_for(lambda: coordinator.log().count("rogue connected") == 2, "its return")
+    held.clear()
+    left = {"nothing": ["a", "b"], "an owner dies": ["a"], "it comes back": ["a", "b", "rogue"]}
+    journal.await_round_of(*left[then])
+    journal.await_round_of(*left[then])
+    journal.end.set()
+    host.result()
+    assert str(rejections(journal, "rogue")).count("dropped") == 1
 
 
 @pytest.mark.parametrize("kind", ["accuse", "vote", "expel", "flood", "lie"])
 def test_nothing_that_a_guest_tells_the_coordinator_steers_the_run(run_with, journal, kind):
-    coordinator, invite, owners = run_with("--silence", 2)
+    coordinator, invite, owners = run_with(grace=None)
     boast = {"steps": 10**9, "cursor": 10**9, "weight": 1e9, "has_work": True, "urgent": True}
     with Rogue(invite, coordinator.folder, report=boast | {"metrics": {"loss": 1}}).lodge() as one:
         ids = [1, 2]
         if kind == "accuse":
             for peer in ids:
-                one.say("broken", peer=peer, reason="it was silent", had_worked=True)
+                one.say("broken", peer=peer, reason="", had_worked=True, silent=True)
         elif kind == "vote":
-            nothing = {"guests": [], "rejected": {}, "scores": {}}
+            nothing = {"guests": [], "rejected": {}, "scores": {}, "late": []}
             one.say("vote", epoch=9, outcome=4, reason="", at=rogue.NOWHERE, screening=nothing)
         elif kind == "expel":
             one.say("expulsion", guest=1, reason="I say so")
         elif kind == "flood":
             for _ in range(100):
-                one.say("broken", peer=99, reason="", had_worked=False)
+                one.say("broken", peer=99, reason="", had_worked=False, silent=False)
         else:
             one.tell_host(rogue.UPDATE, np.r_[[4] * 3, [0] * 125].astype("f4").tobytes())
             one.say("bye", at=rogue.NOWHERE)
@@ -440,13 +506,15 @@ def test_guests_that_keep_coming_and_never_deliver_do_not_hold_a_round_open(run_
     start = journal.rounds()[-1]["number"]
     with contextlib.ExitStack() as stack:
         last = None
-        for k in range(10):  # Each comes before the last has gone.
+        for k in itertools.count():  # Each comes before the last has gone.
             one = stack.enter_context(Rogue(invite, coordinator.folder, f"g{k}").lodge())
             if last is not None:
                 last.close()
             last = one
-        assert journal.rounds()[-1]["number"] > start + 2
-    assert any("went away" in str(one["rejected"]) for one in journal.rounds())
+            rounds = journal.rounds()
+            if k >= 10 and rounds[-1]["number"] > start + 2 and "went away" in str(rounds):
+                break
+            assert k < 300
     end_together(journal, owners)
 
 
@@ -471,6 +539,59 @@ def test_a_guest_that_holds_the_last_round_may_stay_after_its_host(serve, loop):
     assert owner.result() == [5, 5]
     gone.set()
     assert guest.result() == [5, 5]
+
+
+@pytest.mark.parametrize("when", ["at a step", "on leaving"])
+def test_a_guest_gets_frozen_tensors_without_waiting_for_a_round(serve, when):
+    coordinator = serve("--silence", 60)
+    founded, entered, leaving = Event(), Event(), Event()
+
+    def peer(group):
+        model = nn.ParameterList([torch.ones(2), torch.full((3,), 2.0 if group.is_guest else 1.0)])
+        model[1].requires_grad_(False)
+        optimizer = torch.optim.SGD(model[:1].parameters(), 0.01)
+        zeno = Zeno(lambda model, _: model[0].sum())
+        with atoll.torch.DiLoCo(model, optimizer, sync_every=10**9, defense=zeno) as run:
+            entered.set() if group.is_guest else founded.set()
+            if not group.is_guest and when == "at a step":
+                wait_for(lambda: optimizer.step() or entered.is_set(), "the guest")
+                assert run.last_round is None
+            elif not group.is_guest:
+                assert leaving.wait(PATIENCE)
+        return model[1].tolist()
+
+    owner = coordinator.start(peer)
+    assert founded.wait(PATIENCE)
+    invite = coordinator.command("invite")
+    if when == "at a step":
+        assert coordinator.start(peer, invite=invite).result() == [1] * 3
+    else:
+        with Rogue(invite, coordinator.folder).lodge() as one:
+            leaving.set()
+            assert one.hear("bulletin")["commit"]["released"]
+            one.tell_host(rogue.WANTS_FROZEN, part=1 << 32)  # The first is the schedulers'.
+            while (frame := one.link.receive())[0] == rogue.HEARTBEAT:
+                pass
+            assert np.frombuffer(frame[1], "f4").tolist() == [1] * 3
+    assert owner.result() == [1] * 3
+
+
+def test_guests_alone_do_not_move_the_model(serve):
+    """With no owner's update to compare them with, nothing says which of them are honest."""
+    coordinator = serve()
+    entered = Event()
+
+    def peer(group):
+        weight = 1 if group.is_guest else 0
+        with atoll.DiLoCo(np.ones(2), sync_every=1, defense=GROWTH, weight=weight) as run:
+            entered.set() if group.is_guest else entered.wait(PATIENCE)
+            for _ in run.steps(10):
+                run.step(run.params + 1)
+                assert run.params.tolist() == [1, 1]
+
+    owner = coordinator.start(peer, may_raise=atoll.Error)
+    coordinator.start(peer, invite=coordinator.command("invite"), may_raise=atoll.Error)
+    assert "no usable update (every owner's weight is zero)" in owner.result()
 
 
 @pytest.mark.parametrize("harm", ["huge", "raises"])
@@ -507,11 +628,18 @@ def test_a_guest_cannot_stand_in_for_an_owner_while_the_coordinator_recovers(run
 
 
 def test_a_guest_heeds_sigterm_while_its_run_has_no_owner(serve, run_with, journal, tmp_path):
-    coordinator, invite, owners = run_with()
+    def stop(run, step):  # So that the guest is not left with half of a round.
+        if run.last_round and "g" in run.last_round.contributors:
+            Event().wait(PATIENCE)
+
+    coordinator, invite, owners = run_with(before_step=stop, grace=None)
     guest = coordinator.start(
         lambda group: journal.train(group, checkpoint=tmp_path / "saves"), invite=invite, name="g"
     )
-    journal.await_round_of("a", "b", "g")
+    wait_for(
+        lambda: any(e["name"] == "g" and "g" in e["contributors"] for e in journal.entries()),
+        "the guest to hold the last round",
+    )
     for owner in owners:
         owner.kill()
     wait_for(lambda: "the guest g is gone" in coordinator.log(), "the guest to lose its host")

@@ -28,7 +28,7 @@ class End {
         id_(id),
         identity_(host.make_identity()),
         engine_(host, identity_, {}, nullptr,
-                [this](const coordinator::Broken& report) { broken = report.reason; }) {}
+                [this](const coordinator::Broken& report) { broken = report; }) {}
 
   void meet(const End& other, Duration delay) {
     other_ = other.id_;
@@ -82,7 +82,7 @@ class End {
 
   Host& host;
   std::uint64_t received = 0;
-  std::optional<std::string> broken;
+  std::optional<coordinator::Broken> broken;
 
  private:
   coordinator::Member member() const {
@@ -239,7 +239,9 @@ TEST(LongLinks, OneStreamThatBreaksOrFallsSilentBreaksTheLink) {
           while (pair.receiver.receive()) {
           }
         });
-    EXPECT_EQ(pair.receiver.broken, silent ? "it was silent for 2 s" : "its connection closed");
+    const auto report = pair.receiver.broken.value_or(coordinator::Broken{});
+    EXPECT_EQ(report.reason, silent ? "it was silent for 2 s" : "its connection closed");
+    EXPECT_EQ(report.silent, silent);
     EXPECT_TRUE(pair.sender.broken);
     EXPECT_LT(pair.world.now(), kHarm + (silent ? 1.5 : 0.25) * kSilence);
   });

@@ -251,10 +251,11 @@ void StreamEngine::on_linked(PeerId peer, std::shared_ptr<Link> link) {
 }
 
 void StreamEngine::on_closed(PeerId peer, const std::string& reason) {
+  const bool silent = neighbors_[peer].bundle && neighbors_[peer].bundle->fell_silent();
   neighbors_[peer] = {};
   review_carriers();
   if (draining_) return check_drained();
-  report_({peer, reason, link(peer) != nullptr});
+  report_({peer, reason, link(peer) != nullptr, silent});
 }
 
 Pathfinder::Carriers StreamEngine::carriers() const {
