@@ -6,3 +6,4 @@
 #include "atoll/group.h"
 #include "atoll/robust.h"
 #include "atoll/tensor.h"
+#include "atoll/topology.h"

@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from atoll import faults, robust
+from atoll import faults, robust, topology
 from atoll._calls import Handle
 from atoll.diloco import DiLoCo
 from atoll.errors import Error, Mismatch, PeerLost, Refused, Timeout
@@ -27,6 +27,7 @@ __all__ = [
     "faults",
     "robust",
     "spawn",
+    "topology",
 ]
 
 

@@ -38,6 +38,7 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   // A daemon thread or a forked child may rightly hold a group when the interpreter ends.
   nanobind::set_leak_warnings(false);
   nanobind::register_exception_translator(libatoll::python::translate);
+  libatoll::python::bind_topology(module);
   libatoll::python::bind_group(module);
   libatoll::python::bind_robust(module);
   libatoll::python::bind_runs(module);
