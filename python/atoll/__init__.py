@@ -7,6 +7,7 @@ from atoll import faults, robust, topology
 from atoll._calls import Handle
 from atoll.diloco import DiLoCo
 from atoll.errors import Error, Mismatch, PeerLost, Refused, Timeout
+from atoll.gossip import Gossip
 from atoll.group import Group, connect, spawn
 from atoll.run import Round
 
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 __all__ = [
     "DiLoCo",
     "Error",
+    "Gossip",
     "Group",
     "Handle",
     "Mismatch",

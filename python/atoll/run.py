@@ -18,7 +18,7 @@ from atoll.errors import Error
 from atoll.group import Compression, Group, connect
 from atoll.robust import Rule, Zeno
 
-Core = _core.DiLoCo | _core.DataParallel
+Core = _core.DiLoCo | _core.DataParallel | _core.Gossip
 Checkpoints = tuple[bytes, float | None, int | None]
 R = TypeVar("R", bound="Run")
 
@@ -46,6 +46,10 @@ class Round:
     """From name to the defense's score."""
 
 
+def round_of(core: _core.Round | None) -> Round | None:
+    return Round(*(getattr(core, field.name) for field in fields(Round))) if core else None
+
+
 def whole_number(name: str, value: Any) -> int:
     try:
         return operator.index(value)
@@ -57,6 +61,16 @@ def check_compression(compression: Compression) -> str:
     if not isinstance(compression, str):
         raise TypeError(f"compression must be a name, such as 'none', not {compression!r}")
     return compression
+
+
+def check_pace(
+    quorum: int | None, grace: Seconds | Literal["auto"] | None
+) -> tuple[int | None, bool, float | None]:
+    return (
+        None if quorum is None else min(whole_number("quorum", quorum), 2**31 - 1),
+        grace is not None,
+        None if grace is None or grace == "auto" else seconds("grace", grace),
+    )
 
 
 def check_checkpoints(
@@ -223,8 +237,7 @@ class Run(ABC):
 
     @property
     def last_round(self) -> Round | None:
-        last = self._core.last_round
-        return Round(*(getattr(last, field.name) for field in fields(Round))) if last else None
+        return round_of(self._core.last_round)
 
     @property
     def fingerprint(self) -> str:
@@ -267,9 +280,7 @@ class DiLoCoRun(Run):
             check_compression(compression),
             float(weight),
             None if offload == "auto" else offload,
-            None if quorum is None else min(whole_number("quorum", quorum), 2**31 - 1),
-            grace is not None,
-            None if grace is None or grace == "auto" else seconds("grace", grace),
+            *check_pace(quorum, grace),
         )
         checkpoints = check_checkpoints(checkpoint, checkpoint_every, checkpoint_keep)
         super().__init__(lambda core: _core.DiLoCo(core, *settings), on_round, group, checkpoints)

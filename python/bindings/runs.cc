@@ -9,6 +9,7 @@
 
 #include "atoll/data_parallel.h"
 #include "atoll/diloco.h"
+#include "atoll/gossip.h"
 #include "bindings.h"
 
 namespace libatoll::python {
@@ -136,6 +137,12 @@ class Wrapped : public AnyRun {
     options_.checkpoint.track(group(), name, std::move(object));
   }
 
+  void track_optimizer(const nb::callable& save, const nb::callable& allocate, Callback load) {
+    Tracked& optimizer = options_.checkpoint.tracked["inner-optimizer"];
+    optimizer = tracked_of(save, allocate, std::move(load));
+    optimizer.settled = true;
+  }
+
   void set_rule(const robust::Rule& rule) { options_.defense.rule = rule; }
   void set_loss(std::function<double()> loss) { validation().loss = std::move(loss); }
   void set_rate(std::function<double()> rate) { validation().rate = std::move(rate); }
@@ -161,6 +168,7 @@ class Wrapped : public AnyRun {
         .def("set_transform", &Wrapped::set_transform, "apply"_a)
         .def("export_as", &Wrapped::export_as, "exports"_a)
         .def("track", &Wrapped::track, "name"_a, "save"_a, "allocate"_a, "load"_a)
+        .def("track_optimizer", &Wrapped::track_optimizer, "save"_a, "allocate"_a, "load"_a)
         .def("join", &Wrapped::join, "names"_a, "locate"_a, "written"_a, "repair"_a, "on_round"_a);
   }
 
@@ -170,6 +178,7 @@ class Wrapped : public AnyRun {
   Options options_;
 };
 using WrappedDiLoCo = Wrapped<DiLoCo, DiLoCoOptions>;
+using WrappedGossip = Wrapped<Gossip, GossipOptions>;
 using WrappedDataParallel = Wrapped<DataParallel, DataParallelOptions>;
 
 template <class Strategy, class Result, class... Args>
@@ -184,6 +193,35 @@ auto on_run(Result (Strategy::*method)() const) {
   return [method](AnyRun& run) { return (static_cast<Strategy&>(run.get()).*method)(); };
 }
 
+Grace grace_of(bool limited, std::optional<double> seconds) {
+  if (seconds) return std::chrono::duration<double>(*seconds);
+  return limited ? Grace::automatic() : Grace::none();
+}
+
+void bind_gossip(nb::module_& module) {
+  using Steps = std::optional<std::int64_t>;
+  WrappedGossip::bind(module, "Gossip")
+      .def(
+          "__init__",
+          [](WrappedGossip* run, const Group& group, const topology::Topology& topology,
+             std::string_view method, Steps sync_every, Steps average_every,
+             std::string_view compression, std::optional<double> outer_lr,
+             std::optional<double> outer_momentum, Steps outer_warmup, std::optional<int> quorum,
+             bool limited, std::optional<double> grace) {
+            const bool is_given = !limited || grace;
+            new (run) WrappedGossip(
+                group, {topology, parse_gossip_method(method), sync_every, average_every,
+                        parse_compression(compression), outer_lr, outer_momentum, outer_warmup,
+                        quorum, is_given ? std::optional(grace_of(limited, grace)) : std::nullopt});
+          },
+          "group"_a, "topology"_a, "method"_a, "sync_every"_a.none(), "average_every"_a.none(),
+          "compression"_a, "outer_lr"_a.none(), "outer_momentum"_a.none(), "outer_warmup"_a.none(),
+          "quorum"_a.none(), "limited"_a, "grace"_a.none())
+      .def("step", on_run(&Gossip::step), Unlocked())
+      .def_prop_ro("last_exchange", on_run(&Gossip::last_exchange))
+      .def("fingerprint", on_run(&Gossip::fingerprint));
+}
+
 void bind_diloco(nb::module_& module) {
   WrappedDiLoCo::bind(module, "DiLoCo")
       .def(
@@ -192,31 +230,20 @@ void bind_diloco(nb::module_& module) {
              double outer_momentum, std::optional<std::int64_t> outer_warmup,
              std::string_view compression, double weight, std::optional<bool> offload,
              std::optional<int> quorum, bool limited, std::optional<double> grace) {
-            const Grace unnamed = limited ? Grace::automatic() : Grace::none();
-            new (run)
-                WrappedDiLoCo(group, {sync_every,
-                                      outer_lr,
-                                      outer_momentum,
-                                      outer_warmup,
-                                      parse_compression(compression),
-                                      weight,
-                                      {},
-                                      offload,
-                                      quorum,
-                                      grace ? std::chrono::duration<double>(*grace) : unnamed});
+            new (run) WrappedDiLoCo(group, {sync_every,
+                                            outer_lr,
+                                            outer_momentum,
+                                            outer_warmup,
+                                            parse_compression(compression),
+                                            weight,
+                                            {},
+                                            offload,
+                                            quorum,
+                                            grace_of(limited, grace)});
           },
           "group"_a, "sync_every"_a, "outer_lr"_a, "outer_momentum"_a, "outer_warmup"_a.none(),
           "compression"_a, "weight"_a, "offload"_a.none(), "quorum"_a.none(), "limited"_a,
           "grace"_a.none())
-      .def(
-          "track_optimizer",
-          [](WrappedDiLoCo& run, const nb::callable& save, const nb::callable& allocate,
-             Callback load) {
-            Tracked& optimizer = run.options().checkpoint.tracked["inner-optimizer"];
-            optimizer = tracked_of(save, allocate, std::move(load));
-            optimizer.settled = true;
-          },
-          "save"_a, "allocate"_a, "load"_a)
       .def("step", on_run(&DiLoCo::step), Unlocked())
       .def("swap_in_shared", on_run(&DiLoCo::swap_in_shared), Unlocked())
       .def("swap_out_shared", on_run(&DiLoCo::swap_out_shared), Unlocked())
@@ -322,6 +349,7 @@ void bind_runs(nb::module_& module) {
       .def_prop_ro("last_round", on_run(&Run::last_round));
 
   bind_diloco(module);
+  bind_gossip(module);
   bind_data_parallel(module);
 }
 

@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 
 #include <charconv>
-#include <cmath>
 
 #include "base/log.h"
 #include "base/scope.h"
@@ -11,8 +10,7 @@
 #include "training/donor.h"
 #include "training/follower.h"
 #include "training/host.h"
-#include "training/member.h"
-#include "training/shared_model.h"
+#include "training/sharer.h"
 #include "training/visit.h"
 
 namespace libatoll {
@@ -22,30 +20,15 @@ using namespace coordinator;
 using training::Ballot;
 using training::require;
 
-constexpr std::int64_t kWarmupSteps = 300;
 constexpr double kLeastGuestGrace = 1;
 
 struct Terminated {};
 
 DiLoCoOptions checked(DiLoCoOptions o) {
   require(o.sync_every >= 1, "sync_every must be at least 1", static_cast<double>(o.sync_every));
-  require(o.outer_lr > 0 && std::isfinite(static_cast<float>(o.outer_lr)),
-          "outer_lr must be positive and finite", o.outer_lr);
-  require(o.outer_momentum >= 0 && static_cast<float>(o.outer_momentum) < 1,
-          "outer_momentum must be at least 0 and below 1", o.outer_momentum);
-  require(o.outer_warmup.value_or(0) >= 0, "outer_warmup must be at least 0",
-          static_cast<double>(o.outer_warmup.value_or(0)));
-  require(o.quorum.value_or(1) >= 1, "quorum must be at least 1", o.quorum.value_or(1));
-  const double grace = o.grace.seconds().value_or(0);
-  require(grace >= 0 && grace <= 1e9, "grace must be at least 0 seconds and finite", grace);
-  if (o.quorum && !o.grace.limited())
-    throw std::invalid_argument("quorum has no effect on rounds that wait for every peer");
+  training::check_outer_step(o.outer_lr, o.outer_momentum, o.outer_warmup);
+  training::check_pace(o.quorum, o.grace);
   return o;
-}
-
-std::string describe(const Grace& grace) {
-  if (!grace.limited()) return "none";
-  return grace.seconds() ? fmt::format("{:g} s", *grace.seconds()) : "auto";
 }
 
 template <class Number>
@@ -59,22 +42,20 @@ Number setting_of(const Spec& spec, const std::string& key) {
 }  // namespace
 
 /// Counts a peer's steps, and makes every `sync_every`th a round.
-class DiLoCo::Trainer final : public training::Member {
+class DiLoCo::Trainer final : public training::Sharer {
  public:
   Trainer(DiLoCo* run, Group group, Model model, DiLoCoOptions options)
-      : Member(std::move(group), options.weight, options.checkpoint),
+      : Sharer(std::move(group), options.weight, options.checkpoint),
         run_(run),
         options_(checked(std::move(options))),
-        warmup_(options_.outer_warmup.value_or((kWarmupSteps - 1) / options_.sync_every + 1)) {
+        warmup_(training::warmup_rounds(options_.outer_warmup, options_.sync_every)) {
     if (session_.is_guest()) {
       take_settings(visit_.emplace(session_).spec());
     } else {
       defense_ =
           training::Defense::of(options_.defense, options_.weight, robust::zeno::kDefaultRate);
     }
-    const Session::Turn turn(session_);
-    model_.emplace(std::move(model), options_, session_);
-    holds_ = saver_.load(*model_).value_or(Standing{});
+    share(std::move(model), options_);
   }
 
   void join() override {
@@ -100,12 +81,6 @@ class DiLoCo::Trainer final : public training::Member {
     heed_termination();
   }
 
-  void finish() override {
-    while (state_ == State::member) round(true);
-    save(true);
-    model_.reset();
-  }
-
   void abandon() override {
     Member::abandon();
     donor_.reset();
@@ -117,9 +92,10 @@ class DiLoCo::Trainer final : public training::Member {
       throw Error(in ? "shared() cannot be nested" : "the shared model is not swapped in");
     const Session::Turn turn(session_);
     // Once the peer has left in good order, its tensors are the shared model.
-    if (model_)
+    if (model_) {
       in ? model_->swap_in(!session_.followers().empty() || !session_.guests().empty())
          : model_->swap_out();
+    }
     swapped_ = in;
   }
 
@@ -130,25 +106,21 @@ class DiLoCo::Trainer final : public training::Member {
     return model_->parameters_moved();
   }
 
-  std::int64_t step_count() const override { return record_.step + steps_; }
-  std::uint64_t fingerprint() const { return fingerprint_; }
-
  private:
   void require_own_turn(std::string_view what) const override {
     if (swapped_) throw Error(fmt::format("cannot {} inside shared()", what));
     Member::require_own_turn(what);
   }
 
-  Spec spec() const {
+  Spec spec() const override {
     Spec spec{{"the strategy", "DiLoCo"},
               {"sync_every", fmt::to_string(options_.sync_every)},
               {"outer_lr", fmt::to_string(options_.outer_lr)},
               {"outer_momentum", fmt::to_string(options_.outer_momentum)},
               {"outer_warmup", fmt::to_string(warmup_)},
               {"compression", std::string(to_string(options_.compression))},
-              {"quorum", options_.quorum ? fmt::to_string(*options_.quorum) : "half"},
-              {"grace", describe(options_.grace)},
               {"defense", training::Defense::describe(options_.defense)}};
+    training::describe_pace(spec, options_.quorum, options_.grace);
     model_->describe(spec);
     return spec;
   }
@@ -222,27 +194,21 @@ class DiLoCo::Trainer final : public training::Member {
     return result;
   }
 
-  Report standing(bool leaving) {
+  Report standing(bool leaving) override {
     const bool joining = state_ == State::joining;
     if (!joining) model_->locate();  // This may log.
     Report report = Member::report(leaving);
     report.on_device = !defense_ && model_->wants_nccl();
     if (defense_) report.guest_room = defense_->guests_beside(session_.view().members.size());
-    if (steps_ > 0)
-      step_seconds_ =
-          net::seconds(session_.env().now() - committed_at_) / static_cast<double>(steps_);
-    report.pace = {options_.grace.limited(), options_.quorum.value_or(0), options_.grace.seconds(),
-                   step_seconds_, step_seconds_ * static_cast<double>(options_.sync_every)};
+    report.pace = pace(options_.grace, options_.quorum);
+    report.pace.round_seconds = step_seconds_ * static_cast<double>(options_.sync_every);
     if (joining) return report;
-    if (leaving || saver_.due()) model_->verify();
     report.urgent = leaving && report.stopped &&
                     (options_.grace.limited() || training::Termination::requested());
     if (options_.transform && (steps_ > 0 || model_->parameters_moved()))
       model_->transform(options_.transform);
-    report.changed_buffers = model_->collect();
-    report.has_work = steps_ > 0 || !report.changed_buffers.empty() || model_->parameters_moved();
-    report.full = steps_ == options_.sync_every;
-    report.steps = steps_;
+    report_work(report);
+    report.full = !is_short();
     const bool first_try = leaving && !std::exchange(left_once_, true);
     report.unsure = first_try && !has_loop_;
     report.patient = first_try || finished_;
@@ -250,22 +216,11 @@ class DiLoCo::Trainer final : public training::Member {
   }
 
   void restate(Report& report, Occasion occasion) override {
-    if (state_ == State::joining || occasion != Occasion::first || session_.called_in())
-      report.spec = spec();
-    report.usable = model_->usable();
+    Sharer::restate(report, occasion);
     report.follows = session_.engine() != nullptr && session_.engine()->name() == "stream" &&
                      (!follower_ || !follower_->gave_up()) &&
                      model_->replica().state_bytes() > training::Follower::kSmallState;
     report.caught_up = follower_ ? follower_->complete_at() : -1;
-    // A state that is partly another's must equal nobody's.
-    report.fingerprint = model_->spoiled() ? session_.self().id : model_->fingerprint();
-    report.holds = model_->spoiled() ? Standing{} : holds_;
-  }
-
-  void save(bool last) override {
-    if (options_.checkpoint.folder.empty()) return;
-    const Session::Turn turn(session_);
-    if (model_->verify()) saver_.save(holds_, *model_, last);
   }
 
   kernels::OuterStep outer_step(bool plain) const {
@@ -297,20 +252,9 @@ class DiLoCo::Trainer final : public training::Member {
     follower_->catch_up(behind);
   }
 
-  // A peer that was called in, or that missed a round, goes on from where the others are.
-  void apply(const Result& result, std::int64_t from_round, bool leaving) {
-    const Commit& commit = result.commit;
-    const bool missed = from_round + (commit.counted ? 1 : 0) != record_.number;
-    if (missed && steps_ > 0) {
-      log::warning("{} missed round {}, so its {} steps for that round are dropped",
-                   session_.self().name, from_round + 1, steps_);
-    }
-    if (!leaving && (missed || steps_ < options_.sync_every))
-      cursor_ = std::max(cursor_, record_.cursor);
-    steps_ = 0;
-    model_->commit(commit.counted);
-    fingerprint_ = model_->fingerprint();
-    committed_at_ = session_.env().now();
+  bool is_short() const override { return steps_ < options_.sync_every; }
+
+  void committed(const Commit& commit) override {
     follower_.reset();
     if (host_ && commit.counted) host_->note(record_);
     if (state_ != State::member) {
@@ -321,53 +265,23 @@ class DiLoCo::Trainer final : public training::Member {
       if (defense_) host_.emplace(session_, *model_, holds_.round, options_.grace.limited());
       donor_.emplace(session_, *model_, holds_.round, host_ ? &*host_ : nullptr);
     }
-    if (result.own_update_bad) model_->repair();
   }
 
-  void round(bool leaving) {
-    const Session::Floor floor(session_);
-    const net::Duration start = session_.env().now();
-    Result result;
-    try {
-      const Session::Turn turn(session_);
-      const std::int64_t from_round = holds_.round;
-      const bool joining = state_ == State::joining;
-      result = agree(standing(leaving));
-      if (!accept(result.commit)) {
-        if (!holds_.run.empty() && !model_->spoiled()) model_->commit(false);
-        return model_.reset();
-      }
-      apply(result, from_round, leaving);
-      if (joining) saver_.restore_own(holds_);
-      record(result, net::seconds(session_.env().now() - start));
-    } catch (...) {
-      abandon();
-      throw;
-    }
-
-    if (!result.commit.counted) return;
-    if (options_.on_round) {
-      const ScopedValue calling(in_callback_, true);
-      options_.on_round(*run_);
-    }
-    if (!leaving && state_ == State::member && saver_.due()) save(false);
+  void announce() override {
+    const ScopedValue calling(in_callback_, true);
+    if (options_.on_round) options_.on_round(*run_);
   }
 
   DiLoCo* run_;
   DiLoCoOptions options_;
   std::int64_t warmup_;
-  std::optional<training::SharedModel> model_;  // Freed on leaving.
   std::optional<training::Defense> defense_;
   std::optional<training::Host> host_;          // While it is a member of a defended run.
   std::optional<training::Visit> visit_;        // A guest's.
   std::optional<training::Donor> donor_;        // While it is a member.
   std::optional<training::Follower> follower_;  // While it catches up.
-  net::Duration committed_at_{};
-  double step_seconds_ = 0;
-  std::int64_t steps_ = 0;  // Since the last commit.
   bool left_once_ = false;
   bool swapped_ = false;
-  std::atomic<std::uint64_t> fingerprint_ = 0;
 };
 
 DiLoCo::DiLoCo(Group group, Model model, DiLoCoOptions options)

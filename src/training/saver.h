@@ -42,6 +42,7 @@ class Saver {
   /// Adds a tracked object, and restores it likewise.
   void track(const std::string& name, Tracked object);
 
+  bool has_folder() const { return !options_.folder.empty(); }
   bool due() const;
   /// Takes a snapshot, and writes it on another thread. A failure is only a warning, unless this is
   /// the `last`: that one waits for the disk and throws. A state that is saved already is skipped.

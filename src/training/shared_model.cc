@@ -271,6 +271,11 @@ void SharedModel::commit(bool counted) {
   tensors_.written();
 }
 
+void SharedModel::mend_buffers() {
+  buffers_.collect();
+  if (!buffers_.changes_are_finite()) buffers_.restore();
+}
+
 void SharedModel::swap_in(bool keep_result) {
   if (applied_.kind > Applied::Kind::nothing && applied_.copy.empty()) {
     for (std::size_t i = 0; keep_result && i < replica_->chunks(); ++i) {

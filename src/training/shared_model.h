@@ -64,6 +64,9 @@ class SharedModel {
   /// Lets the caller reset its optimizer.
   void repair() const { tensors_.repair(); }
 
+  /// Puts the shared buffers back if the caller's are no longer finite.
+  void mend_buffers();
+
   // For guests.
   Flat form() const { return {trained_, compression_}; }
   /// The fingerprint, the frozen tensors' hashes and the shared buffers.

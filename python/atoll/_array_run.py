@@ -1,0 +1,92 @@
+"""What every strategy does with parameters that are plain arrays."""
+
+import re
+import warnings
+from collections.abc import Callable
+from itertools import zip_longest
+from typing import Any
+
+from atoll import _core, _tree
+from atoll._arrays import framework_of
+from atoll._checkpoints import Exported
+from atoll.run import Run
+
+
+class ArrayRun(Run):
+    """It writes in place only to arrays that came from `params` or `step` and were passed back."""
+
+    def _take_params(self, params: Any) -> None:
+        self.params = params
+        """This peer's parameters now."""
+        self._roles = [(path, _role(leaf)) for path, leaf in _tree.flatten(params)]
+        if all(role != _core.Role.trained for _, role in self._roles):
+            raise ValueError("params holds no floating-point array, so there is nothing to train")
+        self._own: list[Any] = [None] * len(self._roles)
+        self._outdated: dict[str, Any] = {}
+        self._starting = True
+
+    def step(self, params: Any) -> Any:
+        """Takes the parameters after a local step, and gives those to go on from."""
+        if outdated := self._outdated:
+            self._outdated = {}
+            leaves = dict(_tree.flatten(params))
+            trained = [path for path, role in self._roles if role == _core.Role.trained]
+            if all(path in outdated and leaves.get(path) is outdated[path] for path in trained):
+                warnings.warn(
+                    "step() was given arrays that the shared model has replaced. Unless you copied "
+                    "run.params into them, the peers are not syncing",
+                    stacklevel=2,
+                )
+        self.params = params
+        self._core.step()
+        return self.params
+
+    def _names(self) -> list[tuple[str, _core.Role]]:
+        return self._roles
+
+    def _exported(self) -> list[Exported]:
+        paths = [path for path, _ in self._roles]
+        names = [re.sub(r"\[(['\"]?)(.*?)\1\]", r".\2", p).removeprefix("params.") for p in paths]
+        names = names if len(set(names)) == len(names) else paths
+        return [(name, path, "", None) for name, path in zip(names, paths, strict=True)]
+
+    def _locate(self) -> list[tuple[Any, int]]:
+        leaves = list(_tree.flatten(self.params))
+        for (path, _), (name, _) in zip_longest(leaves, self._roles, fillvalue=("nothing", None)):
+            if path != name:
+                raise ValueError(f"the parameters have {path} where they had {name} at the start")
+        located = []
+        for index, (_, leaf) in enumerate(leaves):
+            framework = framework_of(leaf)
+            if leaf is not self._own[index]:
+                dense = framework.dense(leaf)
+                self._own[index] = framework.empty(dense)
+                framework.assign(self._own[index], dense)
+            located.append((framework.export(self._own[index]), framework.stream(self._own[index])))
+        return located
+
+    def _written(self) -> None:
+        leaves = list(zip(self._own, _tree.flatten(self.params), strict=True))
+        # A loop that updates these in place and ignores their successors would never sync.
+        self._outdated = {
+            path: leaf
+            for own, (path, leaf) in leaves
+            if leaf is not own and getattr(leaf, "ndim", 0) > 0
+        }
+        if self._starting:
+            self._starting = False
+            if all(bool((own == leaf).all()) for own, (_, leaf) in leaves):
+                self._outdated = {}
+        presented = (framework_of(leaf).present(own, leaf) for own, (_, leaf) in leaves)
+        self.params = _tree.rebuild(self.params, presented)
+
+    def _evaluate(self, loss: Callable[[Any], Any]) -> Any:
+        return loss(self.params)
+
+    def _repair(self) -> None:
+        """The inner optimizer is the caller's, who finds the peer in `last_round.rejected`."""
+
+
+def _role(leaf: Any) -> _core.Role:
+    floating = "float" in str(framework_of(leaf).dense(leaf).dtype)
+    return _core.Role.trained if floating else _core.Role.buffer
