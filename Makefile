@@ -57,6 +57,7 @@ format:
 
 bench: develop
 	scripts/install-packages bench
+	@$(BIN)/pip install --quiet decent-dp==0.2.3
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
 SIMULATOR := $(BUILD)/tests/simulation/simulation_test

@@ -14,6 +14,7 @@ import tempfile
 from pathlib import Path
 
 import engines
+import gossip
 import recovery
 import results
 import robust
@@ -146,6 +147,7 @@ BENCHMARKS = {
     "engines": engines.engines,
     "slow-links": slow_links.slow_links,
     "data-parallel": data_parallel,
+    "gossip": gossip.gossip,
     "recovery": recovery.recovery,
     "robust": robust.robust,
     "zeno": zeno_round.zeno_round,

@@ -15,6 +15,7 @@ import tempfile
 import time
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
 import results
 
@@ -59,8 +60,8 @@ PARTS = {
 }
 
 
-def measure(network: hosts.Network, cases: list[Case]) -> list[dict[str, float]]:
-    """For each case, the seconds of each contender. Any failure ends the run."""
+def measure(network: hosts.Network, script: Path, cases: list[Any]) -> list[dict[str, float]]:
+    """Runs a peer on each host, and gives each case's seconds by contender, or exits."""
     atoll = shutil.which("atoll", path=sysconfig.get_path("scripts")) or "atoll"
     with tempfile.TemporaryDirectory(prefix="atoll-bench-") as folder:
         scratch, count = Path(folder), str(len(network))
@@ -74,7 +75,6 @@ def measure(network: hosts.Network, cases: list[Case]) -> list[dict[str, float]]
                     return subprocess.Popen(command, env=environment, stdout=log, stderr=log)
 
             server = start(network[0], atoll, "serve", "--out", invite.parent, "--peers", count)
-            script = HERE / "slow_links_peer.py"
             peers = [
                 start(network.router, sys.executable, script, scratch, str(rank), count, host.path)
                 for rank, host in enumerate(network)
@@ -121,7 +121,7 @@ def slow_links() -> None:
                 trip = results.duration(network.round_trip(network[0], network[1]))
                 rate = network.bandwidth(network[0], network[1]) / 1e6
                 notes.append(f"{link}: one TCP stream measured {rate:.1f} Mbit/s and {trip}.")
-            measured = measure(network, part.cases)
+            measured = measure(network, HERE / "slow_links_peer.py", part.cases)
         for case, seconds in zip(part.cases, measured, strict=True):
             size = results.size(4 * case.values) + (f", {case.idle:g} s idle" if case.idle else "")
             rivals = {key: value for key, value in seconds.items() if not key.startswith("Atoll")}

@@ -36,7 +36,6 @@ class Gloo:
     SMALL_FORM = "fp16"
 
     def __init__(self, streams: int) -> None:
-        os.environ["GLOO_SOCKET_IFNAME"] = hosts.INTERFACE
         self.groups: list[Any] = [dist.new_group() for _ in range(streams)]
 
     def reduce(self, streams: int, _form: str, out: torch.Tensor) -> None:
@@ -110,13 +109,26 @@ def compare(group: atoll.Group, case: Case, sides: dict[str, Reduce]) -> dict[st
     return {name: figure.seconds for name, figure in zip(sides, figures, strict=True)}
 
 
-def main() -> None:
+def take_place() -> list[dict[str, Any]]:
+    """Meets the other peers, moves to its host, and gives the cases."""
     scratch, rank, count = Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3])
-    cases = [Case(**case) for case in json.loads((scratch / "cases.json").read_text())]
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))  # As in harness.connect.
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     dist.init_process_group("gloo", f"file://{scratch / 'gloo'}", rank=rank, world_size=count)
     hosts.move_to(sys.argv[4])
+    os.environ["GLOO_SOCKET_IFNAME"] = hosts.INTERFACE
+    return list(json.loads((scratch / "cases.json").read_text()))
+
+
+def hand_in(seconds: list[dict[str, float]]) -> None:
+    if dist.get_rank() == 0:
+        Path(sys.argv[1], "seconds.json").write_text(json.dumps(seconds))
+    dist.barrier()
+    os._exit(0)  # PCCL's master would wait for ever to be destroyed.
+
+
+def main() -> None:
+    cases = [Case(**case) for case in take_place()]
     streams = max((count for case in cases for count in case.slices.values()), default=1)
     rivals: dict[str, Gloo | Pccl] = {"Gloo": Gloo(streams)}
     if importlib.util.find_spec("pccl") is not None:
@@ -133,10 +145,7 @@ def main() -> None:
                     side = f"{name} {form}"
                     sides[side] = partial(rival.reduce, case.slices.get(side, 1), form)
             seconds.append(compare(group, case, sides))
-    if rank == 0:
-        (scratch / "seconds.json").write_text(json.dumps(seconds))
-    dist.barrier()
-    os._exit(0)  # PCCL's master would wait for ever to be destroyed.
+    hand_in(seconds)
 
 
 if __name__ == "__main__":

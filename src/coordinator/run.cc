@@ -182,6 +182,7 @@ bool Run::repeat_commit(const std::vector<PeerId>& entrants) {
     (commit.released ? progress_.released : progress_.members).insert(id);
     if (spec_.empty()) spec_ = one.spec;
     roster_.commit({id}, std::move(commit));
+    summoned_.erase(id);  // A commit ends every earlier call.
     output_.store = any = true;
   }
   return any;

@@ -230,6 +230,7 @@ void Circle::watch_for_divergence(const Heard& heard) {
 }
 
 std::optional<Round> Circle::exchange(const std::function<bool()>& gives_way) {
+  post_.resume();
   locate();
   transform();
   if (!overlaps())
@@ -261,6 +262,7 @@ std::optional<Round> Circle::exchange(const std::function<bool()>& gives_way) {
 
 // A round would drop a model that is not finite, and with it all the work since the last one.
 void Circle::close(std::int64_t step) {
+  post_.resume();
   post_.close(step);
   locate();
   if (!prepared_) transform();
@@ -276,7 +278,7 @@ double Circle::drain(Wire& wire, std::span<const std::uint64_t> counts) {
   wire.drive([&] {
     const bool moved = session_.mailbox().pump(false, false);
     for (std::size_t rank = 0; rank < ids.size(); ++rank) {
-      if (post_.received(ids[rank]) < counts[rank])
+      if (post_.expects(ids[rank], counts[rank]))
         return moved ? Wire::Progress::some : Wire::Progress::none;
     }
     return Wire::Progress::done;

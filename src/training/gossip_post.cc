@@ -23,7 +23,7 @@ Post::Post(Session& session, const Flat& form, std::size_t arrays)
       form_(form),
       chunks_(arrays * form.chunks()),
       bytes_(arrays * form.layout().wire_bytes()) {
-  session_.mailbox().serve(net::Kind::gossip, this);
+  resume();
 }
 
 Post::~Post() {
@@ -37,7 +37,7 @@ void Post::open(coordinator::Epoch epoch, std::span<const PeerId> peers) {
   for (const PeerId id : peers) {
     if (id != session_.self().id) routes_[id];
   }
-  session_.mailbox().serve(net::Kind::gossip, this);
+  resume();
   for (const auto& [from, frame] : std::exchange(early_, {}))
     take(from, frame.header(), frame.payload());
 }
@@ -68,8 +68,8 @@ std::uint64_t Post::sent(PeerId to) const { return routes_.contains(to) ? routes
 
 std::uint64_t Post::untaken(PeerId to) const { return sent(to) - routes_.at(to).receipts; }
 
-std::uint64_t Post::received(PeerId from) const {
-  return routes_.contains(from) ? routes_.at(from).received : 0;
+bool Post::expects(PeerId from, std::uint64_t count) const {
+  return routes_.contains(from) && routes_.at(from).received < count;
 }
 
 bool Post::has(PeerId from) const {

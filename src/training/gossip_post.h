@@ -42,6 +42,8 @@ class Post final : private Errand {
 
   /// Forgets the last line-up. `epoch` is that of the commit which made this one.
   void open(coordinator::Epoch epoch, std::span<const PeerId> peers);
+  /// An error on the communication thread stops it, until this.
+  void resume() { session_.mailbox().serve(net::Kind::gossip, this); }
   coordinator::Epoch epoch() const { return epoch_; }
   /// Tells all that they meet in a round at that step since the commit, unless sooner.
   void propose(std::int64_t step);
@@ -59,8 +61,10 @@ class Post final : private Errand {
   std::uint64_t untaken(PeerId to) const;
   std::size_t unsent(PeerId to) const { return routes_.at(to).outbox.size(); }
 
-  /// How many have come whole from that peer, and whether one of them waits.
-  std::uint64_t received(PeerId from) const;
+  /// Whether it is still to get some of the first `count` from that peer, which it is not if that
+  /// has come back under a new id.
+  bool expects(PeerId from, std::uint64_t count) const;
+  /// Whether a whole one waits.
   bool has(PeerId from) const;
   Delivery take(PeerId from);
 

@@ -289,3 +289,21 @@ def diloco(group):
 def test_diloco_gives_the_published_recurrence(crew):
     (result,) = set(crew.run(diloco))
     assert result[1] == pytest.approx(3.978049, abs=1e-5)
+
+
+def gossip(group, method):
+    options = {"method": method, "topology": atoll.topology.ring(), "group": group}
+    with atoll.Gossip(np.zeros(100_000), **options) as run:
+        for _ in run.steps(3):
+            run.step(run.params + group.rank)
+        own = run.params[-1]
+    return own, run.fingerprint, run.params[-1]
+
+
+@pytest.mark.parametrize("method", ["adapt-then-combine", "push-sum"])
+def test_gossip_mixes_with_neighbors_and_ends_with_the_mean(crew, method):
+    own, fingerprints, final = zip(*crew.run(gossip, method), strict=True)
+    assert len(set(fingerprints)) == 1 and final[0] == pytest.approx(3 * 3.5, abs=1e-4)
+    if method != "push-sum":
+        w = np.array(atoll.topology.ring().matrix(PEERS))
+        assert own == pytest.approx((w + w @ w + w @ w @ w) @ np.arange(PEERS), abs=1e-5)

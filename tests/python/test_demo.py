@@ -68,7 +68,7 @@ def test_peers_learn_and_save_the_model_that_they_all_hold(tmp_path, text):
     assert model.evaluate(held_out) == pytest.approx(summary["final_loss"], abs=1e-3)
 
 
-@pytest.mark.parametrize("strategy", ["diloco", "data-parallel"])
+@pytest.mark.parametrize("strategy", ["diloco", "data-parallel", "gossip"])
 def test_the_rest_finish_after_a_kill(tmp_path, text, strategy):
     options = "--peers", 3, "--kill", 1, "--steps", 40, "--strategy", strategy
     done = demo(tmp_path, *options, "--data", text)
@@ -76,7 +76,7 @@ def test_the_rest_finish_after_a_kill(tmp_path, text, strategy):
     assert summary["strategy"] == strategy
 
     assert "peer-2 was killed by SIGKILL" in done.stderr
-    contributors = re.findall(r"round +\d+ +peers (\d+)", done.stdout)
+    contributors = re.findall(r"step +\d+/.* peers (\d+)", done.stdout)
     assert (contributors[0], contributors[-1]) == ("3", "2")
     assert (summary["steps"], summary["peers"], len(set(summary["sha256"]))) == (40, 2, 1)
     assert summary["final_loss"] < summary["first_loss"] / 3

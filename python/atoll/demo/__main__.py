@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 from atoll.demo.kill import run_and_kill
-from atoll.demo.options import add_fault_options, at_least
+from atoll.demo.options import STRATEGIES, add_fault_options, at_least, check_defense
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -29,9 +29,10 @@ def make_parser() -> argparse.ArgumentParser:
     )
     add(
         "--strategy",
-        choices=["diloco", "data-parallel"],
+        choices=STRATEGIES,
         default="diloco",
-        help="sync the model every 50 steps, or the gradients in every step (default: diloco)",
+        help="sync the model every 50 steps, or the gradients in every step, or the model with one "
+        "neighbor in every step (default: diloco)",
     )
     add(
         "--data",
@@ -73,6 +74,7 @@ def find_program() -> str:
 def main() -> int:
     parser = make_parser()
     args = parser.parse_args()
+    check_defense(parser, args)
     if args.kill >= args.peers:
         parser.error(f"--kill {args.kill} would leave none of the {args.peers} peers to finish")
     if args.faulty >= args.peers:

@@ -5,6 +5,8 @@ from collections.abc import Callable
 
 from atoll import faults
 
+STRATEGIES = ["diloco", "data-parallel", "gossip"]
+
 
 def at_least(minimum: int) -> Callable[[str], int]:
     def parse(text: str) -> int:
@@ -33,3 +35,8 @@ def add_fault_options(parser: argparse.ArgumentParser) -> None:
         metavar="RULE",
         help="how updates are joined: %(choices)s (default: mean, which is no defense)",
     )
+
+
+def check_defense(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
+    if args.strategy == "gossip" and args.defense not in ("mean", "zeno"):
+        parser.error(f"in gossip a peer has too few neighbors for {args.defense}; use zeno")

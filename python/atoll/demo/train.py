@@ -1,4 +1,4 @@
-"""Train a byte-level transformer on text, with DiLoCo or data parallel.
+"""Train a byte-level transformer on text, with DiLoCo, data parallel or gossip.
 
 python train.py --data book.txt             # alone
 atoll launch -n 4 train.py --data book.txt  # four peers
@@ -9,8 +9,8 @@ import hashlib
 import json
 import sys
 import sysconfig
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -22,13 +22,19 @@ from torch.nn import functional
 import atoll
 import atoll.torch
 from atoll import faults, robust
-from atoll.demo.options import add_fault_options
+from atoll.demo.options import STRATEGIES, add_fault_options, check_defense
+from atoll.run import Run
 
 CONTEXT, WIDTH, HEADS, LAYERS = 64, 96, 4, 2
 BATCH, LEARNING_RATE, STEPS, SYNC_EVERY = 8, 0.006, 2500, 50
 VALIDATION_BATCH = 32
 # With nobody to average with, outer momentum only adds noise. These leave the plain loop as it is.
 NO_OUTER_STEP = {"outer_lr": 1.0, "outer_momentum": 0.0, "compression": "none"}
+STRATEGY_CLASSES: dict[str, Callable[..., Run]] = {
+    "diloco": atoll.torch.DiLoCo,
+    "data-parallel": atoll.torch.DataParallel,
+    "gossip": atoll.torch.Gossip,
+}
 
 
 class Block(nn.Module):
@@ -152,9 +158,16 @@ class Progress:
     bytes_sent: int = 0
     bytes_if_every_step: int = 0
 
-    def __call__(self, run: atoll.torch.DiLoCo | atoll.torch.DataParallel) -> None:
-        last = run.last_round
-        assert last is not None
+    def __call__(self, run: Run) -> None:
+        assert run.last_round is not None
+        self.note(run, run.last_round)
+
+    def note_exchange(self, run: atoll.torch.Gossip, loss: Tensor) -> None:
+        """Gossip has a round only when a peer comes or goes, so this is one peer's view."""
+        if (last := run.last_exchange) is not None and last.step > self.step:
+            self.note(run, replace(last, metrics={"loss": loss.item()}))
+
+    def note(self, run: Run, last: atoll.Round) -> None:
         peers = run.group.size
         # In an all-reduce, each of n peers sends 2(n - 1)/n of the gradient.
         gradient = 4 * sum(p.numel() for p in self.model.parameters())
@@ -163,10 +176,13 @@ class Progress:
         if run.is_leader and 10 * last.step // self.steps > 10 * self.step // self.steps:
             with run.shared():
                 loss = self.model.evaluate(self.held_out)
+            gossips = isinstance(run, atoll.torch.Gossip)
             print(
-                f"step {last.step:5}/{self.steps}  round {last.number:3}  "
-                f"peers {len(last.contributors)}  loss {last.metrics.get('loss', torch.nan):.3f}  "
-                f"held-out {loss:.3f}  sent {self.bytes_sent / 1e6:.1f} MB"
+                f"step {last.step:5}/{self.steps}  "
+                + ("" if gossips else f"round {last.number:3}  ")
+                + f"peers {peers if gossips else len(last.contributors)}  "
+                + f"loss {last.metrics.get('loss', torch.nan):.3f}  "
+                + f"held-out {loss:.3f}  sent {self.bytes_sent / 1e6:.1f} MB"
                 + (f"  left out {', '.join(last.rejected)}" if last.rejected else ""),
                 flush=True,
             )
@@ -199,11 +215,9 @@ def train(group: atoll.Group, args: argparse.Namespace) -> None:
     fault = args.fault if group.slot >= group.size - args.faulty else None
     if fault in faults.KINDS:
         shared["transform"] = faults.KINDS[fault]()
-    with (
-        atoll.torch.DiLoCo(model, optimizer, sync_every=sync_every, **shared, **outer)
-        if strategy == "diloco"
-        else atoll.torch.DataParallel(model, optimizer, **shared)
-    ) as run:
+    if strategy == "diloco":
+        shared |= {"sync_every": sync_every, **outer}
+    with STRATEGY_CLASSES[strategy](model, optimizer, **shared) as run:
         shard = passages[run.slot :: run.slots]
         torch.manual_seed(run.slot)
         for _ in run.steps(steps):
@@ -215,6 +229,8 @@ def train(group: atoll.Group, args: argparse.Namespace) -> None:
             optimizer.step()
             optimizer.zero_grad()
             scheduler.step()
+            if isinstance(run, atoll.torch.Gossip):
+                progress.note_exchange(run, loss)
     if not run.finished:
         sys.exit(f"stopped at step {progress.step} of {steps}")
 
@@ -260,13 +276,14 @@ def train(group: atoll.Group, args: argparse.Namespace) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Train a byte-level transformer.")
-    parser.add_argument("--strategy", choices=["diloco", "data-parallel"], default="diloco")
+    parser.add_argument("--strategy", choices=STRATEGIES, default="diloco")
     parser.add_argument("--data", type=Path, help="text file or folder (default: Python's source)")
     parser.add_argument("--steps", type=int, default=STEPS, help="optimizer steps on each peer")
     parser.add_argument("--out", type=Path, default=Path("atoll-demo"), help="folder for results")
     parser.add_argument("--baseline", action="store_true", help="no outer step: best for one peer")
     add_fault_options(parser)
     args = parser.parse_args()
+    check_defense(parser, args)
     if args.steps < 1:
         parser.error("--steps must be at least 1")
     if args.baseline and args.strategy != "diloco":
