@@ -1,5 +1,6 @@
 #include "base/thread_pool.h"
 
+#include <pthread.h>
 #include <sched.h>
 #include <unistd.h>
 
@@ -44,6 +45,18 @@ class Signal {
   std::condition_variable changed_;
   std::atomic<int> sleepers_ = 0;
 };
+
+// Linux may queue a new thread behind the one that made it, for milliseconds, while other cores
+// idle. This moves it, and leaves it free to move again.
+void send_to_another_core(std::thread& thread) {
+  cpu_set_t all;
+  const int own = sched_getcpu();
+  if (own < 0 || sched_getaffinity(0, sizeof all, &all) != 0) return;
+  cpu_set_t others = all;
+  CPU_CLR(own, &others);
+  if (pthread_setaffinity_np(thread.native_handle(), sizeof others, &others) == 0)
+    pthread_setaffinity_np(thread.native_handle(), sizeof all, &all);
+}
 
 }  // namespace
 
@@ -104,7 +117,7 @@ void ThreadPool::run(std::size_t count, const std::function<void(std::size_t)>& 
   }
   while (state.workers.size() + 1 < std::min(count, state.size)) {
     state.process = getpid();
-    state.workers.emplace_back([&state] { state.serve(); });
+    send_to_another_core(state.workers.emplace_back([&state] { state.serve(); }));
   }
   state.task = &task;
   state.count = count;
