@@ -115,6 +115,22 @@ TEST_P(Robust, AValueThatIsNotFiniteIsFoundUnlessItHasNoWeight) {
   }
 }
 
+TEST_P(Robust, InnerProductsOfAFewRowsGiveTheDistances) {
+  for (const DType dtype : kFloatTypes) {
+    for (std::size_t count = 2; count <= 7; ++count) {
+      const Rows rows = make(dtype, count, 1001, count == 4 ? 3e4F : 0);
+      const Matrix products = gram(rows, nullptr, workspace);
+      for (std::size_t i = 0; i < count; ++i) {
+        const std::vector<double> expected = squares(rows, rows.data[i], workspace);
+        for (std::size_t j = 0; j < i; ++j) {
+          EXPECT_NEAR(products[i][i] + products[j][j] - 2 * products[i][j], expected[j],
+                      expected[j] * 1e-12);
+        }
+      }
+    }
+  }
+}
+
 TEST_P(Robust, InnerProductsGiveTheDistances) {
   for (const DType dtype : kFloatTypes) {
     for (const float offset : {0.0F, 3e4F}) {

@@ -1,6 +1,7 @@
 #include "kernels/cpu/columns.h"
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 
 #include "kernels/cpu/float_mode.h"
@@ -395,6 +396,36 @@ HWY_NOINLINE void multiply_all(const Recipe& median, std::size_t next, const dou
   }
 }
 
+// Adds the products of so few rows that their sums about fit the registers, so none is staged.
+template <std::size_t kRows>
+HWY_NOINLINE void multiply_few(const Recipe& median, std::size_t first, std::size_t end,
+                               Bench<float>& bench, double* sums) {
+  Doubles parts[kRows * kRows];
+#pragma GCC unroll 36
+  for (Doubles& lanes : parts) lanes = hn::Zero(kDoubles);
+  for (; first < end; first += kColumns) {
+    Tiles<float>::get_all(median, kRows, first, end, bench);
+    const float* tiles[kRows];
+    std::copy_n(bench.sources.data(), kRows, tiles);
+    for (std::size_t i = 0; i < kColumns; i += kWide) {
+      Doubles x[kRows];
+#pragma GCC unroll 6
+      for (std::size_t a = 0; a < kRows; ++a) {
+        fetch_ahead(tiles[a] + i, 1);
+        x[a] = load_doubles(tiles[a] + i);
+#pragma GCC unroll 6
+        for (std::size_t b = 0; b <= a; ++b)
+          parts[a * kRows + b] = hn::MulAdd(x[a], x[b], parts[a * kRows + b]);
+      }
+    }
+  }
+#pragma GCC unroll 36
+  for (std::size_t k = 0; k < kRows * kRows; ++k) {
+    if (k % kRows <= k / kRows)
+      sums[k / kRows * padded_side(kRows + 1) + k % kRows] += total(parts[k]);
+  }
+}
+
 // Whether some distance is so short beside its two rows that it would lose ten bits.
 bool cancels(const double* sums, std::size_t rows) {
   const std::size_t side = padded_side(rows);
@@ -435,15 +466,23 @@ void squares_range(DType dtype, std::span<const std::byte* const> rows, const st
 void gram_range(const Recipe& median, const std::byte* origin, std::size_t first, std::size_t end,
                 Benches& benches, double* staged, double* sums) {
   const std::size_t rows = median.values + 1;
+  constexpr std::array kFew{multiply_few<3>, multiply_few<4>, multiply_few<5>, multiply_few<6>};
+  const bool few = median.values >= 3 && median.values - 3 < kFew.size() && origin == nullptr &&
+                   median.dtype != DType::float64;
+  const auto add = [&](bool centers, std::size_t from, std::size_t to) {
+    if (few && !centers) return kFew[median.values - 3](median, from, to, benches.floats, sums);
+    for (std::size_t at = from; at < to; at += kColumns) {
+      median.dtype == DType::float64
+          ? Tiles<double>::stage(median, origin, centers, at, to, benches.doubles, staged)
+          : Tiles<float>::stage(median, origin, centers, at, to, benches.floats, staged);
+      multiply_all(median, at + kColumns, staged, sums);
+    }
+  };
+  const std::size_t second = std::min(end, first + kColumns);
   for (const bool centers : {false, true}) {
     std::fill_n(sums, padded_side(rows) * padded_side(rows), 0.0);
-    for (std::size_t at = first; at < end; at += kColumns) {
-      median.dtype == DType::float64
-          ? Tiles<double>::stage(median, origin, centers, at, end, benches.doubles, staged)
-          : Tiles<float>::stage(median, origin, centers, at, end, benches.floats, staged);
-      multiply_all(median, at + kColumns, staged, sums);
-      if (!centers && at == first && cancels(sums, rows)) break;
-    }
+    add(centers, first, second);
+    if (centers || !cancels(sums, rows)) add(centers, second, end);
     if (!cancels(sums, rows)) return;
   }
 }
