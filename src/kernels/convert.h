@@ -21,6 +21,13 @@ double peak(DType dtype, const std::byte* values, std::size_t count);
 /// Writes the blocks of a segment, which lie in the chunk, as the codec has them.
 void encode(const Segment& values, const Chunk& chunk, std::byte* wire);
 void decode(const Chunk& chunk, const std::byte* wire, const Segment& values);
+/// Writes `start` plus `factor` times the decoded values to a segment, and says whether that is
+/// finite in float32. `start` holds the segment's whole blocks, and may be its own memory.
+bool displace(const float* start, double factor, const Chunk& chunk, const std::byte* wire,
+              const Segment& to, bool past_cache);
+/// The sum of the squares of the decoded values, to the precision of float32 but in the range of
+/// float64. Its last bits depend on the processor.
+double square_sum(const Chunk& chunk, const std::byte* wire);
 /// Encodes the weighted sum of encoded chunks. `wire` is none of them.
 void combine(std::span<const std::byte* const> inputs, std::span<const float> weights,
              const Chunk& chunk, std::byte* wire);

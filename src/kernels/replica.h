@@ -75,9 +75,9 @@ class Replica {
   virtual void restore() = 0;
   /// Whether any parameter differs from what restore() would write.
   virtual bool moved() = 0;
-  /// Sets the parameters' bits aside and restores the shared model; swap_out() undoes that,
-  /// whatever was written to the parameters meanwhile. No other call may come between, but bind().
-  /// They are kept in the memory of a result that has been applied, so result() ends here.
+  /// Sets the parameters' bits aside and restores the shared model; swap_out() undoes that. In an
+  /// open attempt it is optional, and anything but apply() may come between. Otherwise only bind()
+  /// may, and they are kept in the memory of the applied result, so result() ends here.
   virtual void swap_in() = 0;
   virtual void swap_out() = 0;
 

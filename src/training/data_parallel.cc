@@ -94,8 +94,7 @@ class DataParallel::Stepper final : public training::Member {
     try {
       if (defense_ || options_.transform) buckets_->await_gradients();
       if (options_.transform) {
-        training::transform_update(options_.transform, {buckets_->dense(), Compression::none}, {},
-                                   session_.pool());
+        training::transform_update(options_.transform, {buckets_->dense(), Compression::none}, {});
       }
       if (!defense_) send_buckets(true);
       if (!options_.sparse.empty()) {

@@ -50,14 +50,10 @@ std::size_t Defense::guests_beside(std::size_t owners, std::size_t faulty) const
   return guests;
 }
 
-std::byte* Defense::own(const Flat& form) {
-  own_.resize(form.layout().wire_bytes());
-  return own_.data();
-}
+std::byte* Defense::own(const Flat& form) { return own_.fit(form.layout().wire_bytes()); }
 
 Defense::Finding Defense::run(Wire& wire, const Flat& form, Offers offers, const Subject& subject) {
-  result_.resize(form.layout().wire_bytes());
-  Panel panel(wire, form, std::move(offers), result_.data());
+  Panel panel(wire, form, std::move(offers), result_.fit(form.layout().wire_bytes()));
   std::vector<Candidate>& all = panel.candidates;
 
   std::size_t owners = 0;
@@ -83,8 +79,9 @@ Defense::Finding Defense::run(Wire& wire, const Flat& form, Offers offers, const
       log::warning("{} is for more updates than {}, so rounds use {} until more come",
                    rule_.description(), all.size(), text);
     }
-    rule.kind() == robust::Rule::Kind::zeno ? screen_by_loss(panel, rule, validation_, subject)
-                                            : aggregate_in_shards(panel, rule);
+    rule.kind() == robust::Rule::Kind::zeno
+        ? screen_by_loss(panel, rule, validation_, subject, aside_)
+        : aggregate_in_shards(panel, rule);
   }
 
   Finding finding{.owners = std::vector<double>(wire.size())};
@@ -106,16 +103,14 @@ Defense::Finding Defense::run(Wire& wire, const Flat& form, Offers offers, const
   return finding;
 }
 
-void transform_update(const Transform& transform, const Flat& tensors, const ReadValues& start,
-                      ThreadPool& pool) {
-  kernels::Workspace workspace(pool);
+void transform_update(const Transform& transform, const Flat& tensors, const ReadValues& start) {
   std::vector<float> update(tensors.total());
   std::vector<float> values = tensors.room();
   std::vector<float> origin = tensors.room();
   const auto reflect = [&](std::size_t chunk) {
     if (!start) return;
     start(chunk, origin.data());
-    mix(tensors.count(chunk), origin.data(), 1, values.data(), -1, values.data(), workspace);
+    std::ranges::transform(origin, values, values.begin(), std::minus{});
   };
   for (std::size_t chunk = 0; chunk < tensors.chunks(); ++chunk) {
     tensors.read(chunk, values.data());

@@ -65,13 +65,13 @@ class Defense {
   robust::Rule rule_;
   Validation validation_;
   std::string in_force_;  // The rule as it last was, for as many updates as there were.
-  std::vector<std::byte> own_;
-  std::vector<std::byte> result_;
+  Room own_;
+  Room result_;
+  Room aside_;
 };
 
 /// Runs a transform on the update that the tensors hold: `start` less their values, or with no
 /// `start` the values themselves.
-void transform_update(const Transform& transform, const Flat& tensors, const ReadValues& start,
-                      ThreadPool& pool);
+void transform_update(const Transform& transform, const Flat& tensors, const ReadValues& start);
 
 }  // namespace libatoll::training

@@ -165,9 +165,18 @@ class DiLoCo::Trainer final : public training::Sharer {
     return {round, std::min(usual, options_.grace.seconds().value_or(usual))};
   }
 
+  Result persist_as_owner(Report& report) {
+    try {
+      return Member::persist(report);
+    } catch (...) {
+      model_->put_back();
+      throw;
+    }
+  }
+
   // A plain loop cannot be ended with the run, so its steps after that are only dropped.
   Result persist(Report& report) override {
-    if (!visit_) return Member::persist(report);
+    if (!visit_) return persist_as_owner(report);
     Result result;
     try {
       // After SIGTERM it waits for nothing but the rest of a state that it has half of.
@@ -244,6 +253,7 @@ class DiLoCo::Trainer final : public training::Sharer {
   }
 
   void catch_up(const Behind& behind) override {
+    model_->put_back();
     if (!follower_) {
       const bool of_use = !holds_.run.empty() && !model_->spoiled();
       follower_.emplace(session_, *model_, outer_step(false),

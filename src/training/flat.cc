@@ -10,6 +10,9 @@ namespace libatoll::training {
 using kernels::kBlock;
 using kernels::Segment;
 
+// Tensors up to this size are still there when the loss reads them.
+constexpr std::size_t kFitsTheCache = 8 << 20;
+
 std::size_t Flat::first(std::size_t chunk) const { return layout_.chunk(chunk).first * kBlock; }
 
 std::size_t Flat::count(std::size_t chunk) const {
@@ -60,6 +63,27 @@ void Flat::encode(std::size_t chunk, const float* values, std::byte* wire) const
 // NOLINTNEXTLINE(readability-non-const-parameter)
 void Flat::decode(std::size_t chunk, const std::byte* wire, float* values) const {
   kernels::decode(layout_.chunk(chunk), wire, whole(chunk, values));
+}
+
+void Flat::add(std::size_t chunk, const std::byte* wire, double factor, float* values) const {
+  kernels::displace(values, factor, layout_.chunk(chunk), wire, whole(chunk, values), false);
+}
+
+bool Flat::write_sum(std::size_t chunk, const std::byte* wire, double factor,
+                     const float* values) const {
+  const bool staged = !layout_.place().on_host();
+  const bool past_cache = !staged && layout_.parameter_bytes() > kFitsTheCache;
+  bool finite = true;
+  for_each_part(chunk, [&](const Segment& part, std::size_t at) {
+    Segment to = part;
+    if (staged) {
+      staging_.resize(part.bytes());
+      to.data = staging_.data();
+    }
+    finite &= kernels::displace(values + at, factor, layout_.chunk(chunk), wire, to, past_cache);
+    if (staged) kernels::copy(layout_.place(), part.data, staging_.data(), part.bytes());
+  });
+  return finite;
 }
 
 bool Flat::is_padded(std::size_t chunk, const float* values) const {

@@ -32,6 +32,11 @@ class Flat {
   void write(std::size_t chunk, const float* values) const;
   void encode(std::size_t chunk, const float* values, std::byte* wire) const;
   void decode(std::size_t chunk, const std::byte* wire, float* values) const;
+  /// Adds `factor` times a chunk on the wire to the values.
+  void add(std::size_t chunk, const std::byte* wire, double factor, float* values) const;
+  /// Writes that sum to the tensors instead, and says whether it is finite.
+  bool write_sum(std::size_t chunk, const std::byte* wire, double factor,
+                 const float* values) const;
   /// Whether the values after each tensor's end are zeros.
   bool is_padded(std::size_t chunk, const float* values) const;
 

@@ -5,6 +5,7 @@
 #include <limits>
 #include <span>
 
+#include "kernels/columns.h"
 #include "training/defense.h"
 
 namespace libatoll::training {
@@ -41,6 +42,6 @@ class Panel {
 /// has no flaw, and the rule fits their number.
 void aggregate_in_shards(Panel& panel, const robust::Rule& rule);
 void screen_by_loss(Panel& panel, const robust::Rule& zeno, const Validation& validation,
-                    const Subject& subject);
+                    const Subject& subject, Room& aside);
 
 }  // namespace libatoll::training

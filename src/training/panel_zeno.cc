@@ -56,12 +56,9 @@ class WeightedSum final : public Reduction {
   const std::byte* contribution(std::size_t chunk, std::byte* room) override {
     std::byte* const wire = room != nullptr ? room : wire_.data();
     if (as_it_is_) return terms_[0].first->read(chunk, wire);
-    double so_far = 0;
-    for (const auto& [candidate, weight] : terms_) {
-      form_.decode(chunk, candidate->read(chunk, wire), values_.data());
-      mix(form_.count(chunk), values_.data(), weight, sum_.data(), std::exchange(so_far, 1),
-          sum_.data(), panel_.workspace);
-    }
+    std::ranges::fill(sum_, 0);
+    for (const auto& [candidate, weight] : terms_)
+      form_.add(chunk, candidate->read(chunk, wire), weight, sum_.data());
     form_.encode(chunk, sum_.data(), wire);
     return wire;
   }
@@ -82,7 +79,6 @@ class WeightedSum final : public Reduction {
   std::vector<float> shares_;
   std::vector<std::pair<const Candidate*, double>> terms_;
   bool as_it_is_ = false;
-  std::vector<float> values_ = form_.room();
   std::vector<float> sum_ = form_.room();
   std::vector<std::byte> wire_ = std::vector<std::byte>(kernels::kMaxChunkBytes);
 };
@@ -159,15 +155,10 @@ class Scoring {
 
   double length_of(const ReadUpdate& update) {
     const Flat& form = panel_.form;
-    std::vector<float> values = form.room();
     std::vector<std::byte> wire(kernels::kMaxChunkBytes);
     double square = 0;
-    for (std::size_t chunk = 0; chunk < form.chunks(); ++chunk) {
-      form.decode(chunk, update(chunk, wire.data()), values.data());
-      const kernels::Rows row{.count = form.count(chunk),
-                              .data = {reinterpret_cast<const std::byte*>(values.data())}};
-      square += kernels::squares(row, nullptr, panel_.workspace)[0];
-    }
+    for (std::size_t chunk = 0; chunk < form.chunks(); ++chunk)
+      square += kernels::square_sum(form.layout().chunk(chunk), update(chunk, wire.data()));
     return std::sqrt(square);
   }
 
@@ -292,7 +283,7 @@ class Scoring {
 }  // namespace
 
 void screen_by_loss(Panel& panel, const robust::Rule& zeno, const Validation& validation,
-                    const Subject& subject) {
+                    const Subject& subject, Room& aside) {
   const ScopedValue scoring_now(panel.wire.session().scoring, true);
   const double rate = validation.rate();
   if (!(rate >= 0 && std::isfinite(rate)))
@@ -303,7 +294,7 @@ void screen_by_loss(Panel& panel, const robust::Rule& zeno, const Validation& va
     pass_on(panel.wire, 0, others, validation.batch);
   }
 
-  Probe probe(subject, panel.form.layout().codec(), validation.loss, panel.workspace);
+  Probe probe(subject, panel.form.layout().codec(), validation.loss, aside);
   try {
     Scoring scoring(panel, zeno.steps().back(), rate, probe);
     zeno.steps().back().drop ? scoring.drop_worst() : scoring.screen();

@@ -1,9 +1,9 @@
 #pragma once
 
 #include <functional>
+#include <memory>
 #include <optional>
 
-#include "kernels/columns.h"
 #include "kernels/cpu/pages.h"
 #include "training/flat.h"
 
@@ -14,41 +14,51 @@ using ReadUpdate = std::function<const std::byte*(std::size_t chunk, std::byte* 
 /// Writes a chunk's values.
 using ReadValues = std::function<void(std::size_t chunk, float* values)>;
 
+/// Memory that stays from round to round, since touching fresh pages costs more than filling them.
+class Room {
+ public:
+  /// It may forget what it held if it must grow.
+  std::byte* fit(std::size_t bytes);
+  std::byte* data() const { return pages_->data(); }
+
+ private:
+  std::unique_ptr<kernels::cpu::Pages> pages_;
+  std::size_t bytes_ = 0;
+};
+
 /// The caller's trained tensors, for whoever writes to them within a round.
 struct Subject {
   std::function<std::vector<TensorView>()> locate;
   std::function<void()> written;
-  /// The model that updates start from. By default it is the tensors.
+  /// The model that updates start from, unless that is the tensors.
   ReadValues start;
+  /// Comes with `start`, and writes it to the tensors. Their own bits are then the subject's to
+  /// keep and to put back.
+  std::function<void()> rewind;
 };
 
 /// Takes the loss at steps along updates, by writing each point to the caller's tensors.
 class Probe {
  public:
-  /// Sets the tensors' bits aside. All arguments must outlive it.
-  Probe(const Subject& subject, Compression codec, const std::function<double()>& loss,
-        kernels::Workspace& workspace);
+  /// Sets the tensors' bits aside in `room`, unless the subject does that. All arguments must
+  /// outlive it.
+  Probe(const Subject& subject, Compression codec, const std::function<double()>& loss, Room& room);
 
+  /// The first call must be this one.
   double loss_at_start();
   /// At the start less `factor` times the update. NaN if that point is not finite.
   double loss_after(const ReadUpdate& update, double factor);
-  /// Gives the tensors their bits back. Call it on every way out.
+  /// Gives the tensors the bits that it set aside. Call it on every way out.
   void restore();
 
  private:
-  void read_start(std::size_t chunk, float* values) const;
-
   const Subject& subject_;
   const std::function<double()>& loss_;
-  kernels::Workspace& workspace_;
   Flat tensors_;
-  kernels::cpu::Pages memory_;
   std::optional<Flat> aside_;
+  std::vector<float> start_ = tensors_.room();
+  std::vector<std::byte> wire_ = std::vector<std::byte>(kernels::kMaxChunkBytes);
   bool changed_ = false;
 };
-
-/// out = the sum of two chunks of values, each times its weight. Says whether that is finite.
-bool mix(std::size_t count, const float* one, double its_weight, const float* other, double weight,
-         float* out, kernels::Workspace& workspace);
 
 }  // namespace libatoll::training

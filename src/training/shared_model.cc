@@ -35,10 +35,7 @@ std::span<const std::byte> read_piece(kernels::Replica& replica, std::size_t off
 }
 
 SharedModel::SharedModel(Model model, const DiLoCoOptions& options, Session& session)
-    : links_(session.devices()),
-      pool_(session.pool()),
-      compression_(options.compression),
-      tensors_(std::move(model)) {
+    : links_(session.devices()), compression_(options.compression), tensors_(std::move(model)) {
   bind();
   auto residence = kernels::Residence::automatic;
   if (options.offload) {
@@ -166,7 +163,23 @@ ReadValues SharedModel::shared_values() {
 }
 
 void SharedModel::transform(const Transform& transform) {
-  transform_update(transform, form(), shared_values(), pool_);
+  transform_update(transform, form(), shared_values());
+  tensors_.written();
+  locate();
+}
+
+void SharedModel::rewind() {
+  locate();
+  aside_ ? replica_->restore() : replica_->swap_in();
+  aside_ = true;
+  tensors_.written();
+}
+
+void SharedModel::put_back() {
+  if (!std::exchange(aside_, false)) return;
+  locate();
+  replica_->swap_out();
+  buffers_.put_back();
   tensors_.written();
   locate();
 }
@@ -200,8 +213,15 @@ std::vector<double> SharedModel::defend(Wire& wire, const kernels::OuterStep& st
                           locate();
                           return trained_;
                         },
-                        [this] { tensors_.written(); }, shared_values()};
-  Defense::Finding finding = guard.defense.run(wire, flat, std::move(offers), subject);
+                        [this] { tensors_.written(); }, shared_values(), [this] { rewind(); }};
+  Defense::Finding finding;
+  try {
+    finding = guard.defense.run(wire, flat, std::move(offers), subject);
+  } catch (...) {
+    put_back();
+    throw;
+  }
+  if (aside_) locate();
   buffers_.put_back();
   ballot.screening = std::move(finding.screening);
   if (!finding.has_result) return {};
@@ -213,6 +233,7 @@ std::vector<double> SharedModel::defend(Wire& wire, const kernels::OuterStep& st
 
 Ballot SharedModel::attempt(Wire& wire, const coordinator::Begin& begin,
                             const kernels::OuterStep& step, const Guard* guard) {
+  put_back();
   result_ = Applied::Kind::nothing;
   const bool contribute = begin.weights.at(wire.rank()) > 0;
   if (contribute && !buffers_.changes_are_finite()) return {Outcome::rejected, kNotFinite};
@@ -232,6 +253,7 @@ Ballot SharedModel::attempt(Wire& wire, const coordinator::Begin& begin,
                                                               : kGuestsTooLarge};
         }
       };
+      put_back();
       weights = defend(wire, step, contribute, {guard->defense, blame}, ballot);
     }
     if (weights.empty()) return ballot;
@@ -259,6 +281,7 @@ Ballot SharedModel::attempt(Wire& wire, const coordinator::Begin& begin,
 
 void SharedModel::commit(bool counted) {
   fetched_ = false;
+  aside_ = false;
   const Applied::Kind result = std::exchange(result_, Applied::Kind::nothing);
   if (counted) applied_ = {result};
   if (counted && result != Applied::Kind::nothing) {

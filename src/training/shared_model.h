@@ -18,7 +18,8 @@ std::span<const std::byte> read_piece(kernels::Replica& replica, std::size_t off
                                       std::span<std::byte> room);
 
 /// This peer's copy of the run's state, beside the caller's tensors, and its part in an attempt at
-/// a round. The caller's trained tensors and buffers change only in commit() and the swaps.
+/// a round. The caller's trained tensors and buffers change only in commit(), the swaps and Zeno's
+/// scoring.
 class SharedModel {
  public:
   /// Starts as a copy of the caller's model. Throws std::invalid_argument.
@@ -61,6 +62,9 @@ class SharedModel {
                  const Guard* guard);
   /// Applies the last attempt's result, if it has one, and writes the shared model to the tensors.
   void commit(bool counted);
+  /// Zeno leaves its last point in the tensors, for the commit to overwrite. With no commit, this
+  /// gives them their own bits back.
+  void put_back();
   /// Lets the caller reset its optimizer.
   void repair() const { tensors_.repair(); }
 
@@ -92,11 +96,11 @@ class SharedModel {
   void fetch(Wire& wire, std::size_t donor);
   bool transfer_state(Wire& wire, const coordinator::Begin& begin);
   ReadValues shared_values();
+  void rewind();
   std::vector<double> defend(Wire& wire, const kernels::OuterStep& step, bool contribute,
                              const Guard& guard, Ballot& ballot);
 
   DeviceLinks& links_;
-  ThreadPool& pool_;
   const Compression compression_;
   Tensors tensors_;
   std::vector<TensorView> trained_;
@@ -104,6 +108,7 @@ class SharedModel {
   Buffers buffers_;
   Frozen frozen_;
   bool usable_ = false;
+  bool aside_ = false;                             // The replica holds the tensors' own bits.
   bool fetched_ = false;                           // The state is no longer this peer's own.
   Applied::Kind result_ = Applied::Kind::nothing;  // Of the last attempt.
   Applied applied_;

@@ -93,5 +93,37 @@ TEST(Codec, ValuesComeBackAsTheScalarFormulaDecodesThem) {
   }
 }
 
+TEST(Codec, AStepAndItsLengthHoldFarOutsideTheRangeOfFloat32) {
+  for (const Compression codec : {Compression::none, Compression::fp16, Compression::int8}) {
+    for (const float size : {1e-30F, 1.0F, 1e37F}) {
+      std::vector<float> update = noise(300);
+      for (float& value : update) value *= size;
+      Bytes input = stored(DType::float32, update);
+      const Chunk chunk{codec, 5, 8};
+      Bytes wire(chunk.bytes());
+      encode({input.data(), 300, 5, DType::float32}, chunk, wire.data());
+      const auto value = [&](std::size_t i) -> double {
+        return decode(chunk, wire.data(), 5 + i / kBlock, i % kBlock);
+      };
+      double squares = 0;
+      for (std::size_t i = 0; i < update.size(); ++i) squares += value(i) * value(i);
+      EXPECT_NEAR(square_sum(chunk, wire.data()), squares, squares * 1e-6);
+
+      std::vector<float> start = noise(3 * kBlock);
+      for (float& x : start) x *= 1e-10F;
+      const double factor = -1e-10 / size;
+      for (const bool past_cache : {false, true}) {
+        Bytes output(input.size());
+        const Segment to{output.data(), 300, 5, DType::float32};
+        EXPECT_TRUE(displace(start.data(), factor, chunk, wire.data(), to, past_cache));
+        const std::vector<float> point = loaded(DType::float32, output);
+        for (std::size_t i = 0; i < point.size(); ++i)
+          EXPECT_NEAR(point[i], start[i] + factor * value(i), 1e-15);
+        EXPECT_FALSE(displace(start.data(), 1e39 / size, chunk, wire.data(), to, past_cache));
+      }
+    }
+  }
+}
+
 }  // namespace
 }  // namespace libatoll::kernels

@@ -4,8 +4,10 @@ import collections
 import copy
 import dataclasses
 import itertools
+import os
 import random
 import re
+import signal
 import subprocess
 import sys
 
@@ -206,6 +208,24 @@ def test_a_loss_that_raises_leaves_the_local_work_in_the_model():
         return model[0].tolist()
 
     assert atoll.spawn(peer, 1) == [[0.75] * 3]
+
+
+def test_a_round_that_fails_after_its_scoring_leaves_the_local_work_in_the_model(serve):
+    coordinator = serve()
+
+    def peer(group):
+        def loss(point, _):
+            if point[0] != 1:  # The last point, after which the peer votes.
+                os.kill(coordinator.server.pid, signal.SIGKILL)
+            return half_square(point, None)
+
+        run = atoll.DiLoCo(np.ones(3), sync_every=1, defense=Zeno(loss))
+        with pytest.raises(atoll.Error, match="coordinator"), run:
+            run.params -= [0.25, 0.3, 0.7]
+            run.step(run.params)
+        return run.params.tolist()
+
+    assert coordinator.start(peer, timeout=2).result() == [1 - 0.25, 1 - 0.3, 1 - 0.7]
 
 
 def test_buffers_come_only_from_owners_that_were_kept():

@@ -1,5 +1,6 @@
 #include "kernels/convert.h"
 
+#include <cmath>
 #include <limits>
 
 #include "kernels/cpu/float_mode.h"
@@ -130,6 +131,68 @@ HWY_NOINLINE void decode_as(const Chunk& chunk, const std::byte* wire, const Seg
   }
 }
 
+template <class T>
+HWY_NOINLINE void stream_block(const float* block, std::byte* to, std::size_t count) {
+  write_back<T>(block, to, count);
+}
+
+// The factor comes in two parts, since it may lie outside float32 where its products do not.
+template <Compression kCodec>
+HWY_NOINLINE bool displace_as(const float* start, std::array<float, 2> factors, const Chunk& chunk,
+                              const std::byte* wire, const Segment to, bool past_cache) {
+  const auto put = past_cache
+                       ? with_float_type(to.dtype, []<class T>(T) { return &stream_block<T>; })
+                       : storer(to.dtype);
+  const Floats one = hn::Set(kFloats, factors[0]);
+  const Floats other = hn::Set(kFloats, factors[1]);
+  Ints peaks = hn::Zero(kInts);
+  HWY_ALIGN float point[kBlock];
+  for (std::size_t block = to.first; block < to.end(); ++block, start += kBlock) {
+    const Unpacker<kCodec> unpacker({kCodec, chunk.first, chunk.end}, wire, block);
+#pragma GCC unroll 4
+    for (std::size_t i = 0; i < kBlock; i += kLanes) {
+      const Floats step = hn::Mul(hn::Mul(unpacker.at(i), one), other);
+      const Floats x = hn::Add(hn::LoadU(kFloats, start + i), step);
+      hn::Store(x, kFloats, point + i);
+      peaks = raise_peaks(peaks, x);
+    }
+    put(point, to.data_at(block), to.count_from(block));
+  }
+  hwy::FlushStream();
+  return peak_of(peaks) < kInfinite;
+}
+
+// A block whose squares leave the range of float32 is summed again in float64.
+template <Compression kCodec>
+HWY_NOINLINE double square_sum_as(const Chunk& where, const std::byte* wire) {
+  const Chunk chunk{kCodec, where.first, where.end};
+  double sum = 0;
+  for (std::size_t block = chunk.first; block < chunk.end; ++block) {
+    const Unpacker<kCodec> unpacker(chunk, wire, block);
+    Floats even = hn::Zero(kFloats);
+    Floats odd = even;
+    Ints bits = hn::Zero(kInts);
+#pragma GCC unroll 4
+    for (std::size_t i = 0; i < kBlock; i += 2 * kLanes) {
+      const Floats x = unpacker.at(i);
+      const Floats y = unpacker.at(i + kLanes);
+      even = hn::MulAdd(x, x, even);
+      odd = hn::MulAdd(y, y, odd);
+      bits = hn::Or(bits, hn::BitCast(kInts, hn::Or(x, y)));
+    }
+    const float squares = hn::GetLane(hn::SumOfLanes(kFloats, hn::Add(even, odd)));
+    if (HWY_LIKELY(squares > 0x1p-100F && squares < 0x1p127F)) {
+      sum += squares;
+    } else if (!hn::AllTrue(kInts, hn::Eq(hn::ShiftLeft<1>(bits), hn::Zero(kInts)))) {
+      for (std::size_t i = 0; i < kBlock; ++i) {
+        const double x = kernels::decode(chunk, wire, block, i);
+        sum += x * x;
+      }
+    }
+  }
+  return sum;
+}
+
 }  // namespace
 }  // namespace libatoll::kernels::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
@@ -147,6 +210,18 @@ void decode_values(const Chunk& chunk, const std::byte* wire, const Segment& val
              [&]<class Codec>(Codec) { decode_as<Codec::value>(chunk, wire, values); });
 }
 
+bool displace_values(const float* start, std::array<float, 2> factors, const Chunk& chunk,
+                     const std::byte* wire, const Segment& to, bool past_cache) {
+  return with_codec(chunk.codec, [&]<class Codec>(Codec) {
+    return displace_as<Codec::value>(start, factors, chunk, wire, to, past_cache);
+  });
+}
+
+double square_sum_of(const Chunk& chunk, const std::byte* wire) {
+  return with_codec(chunk.codec,
+                    [&]<class Codec>(Codec) { return square_sum_as<Codec::value>(chunk, wire); });
+}
+
 }  // namespace
 }  // namespace libatoll::kernels::cpu::HWY_NAMESPACE
 
@@ -159,6 +234,8 @@ HWY_EXPORT(convert_floats);
 HWY_EXPORT(peak_of_values);
 HWY_EXPORT(encode_values);
 HWY_EXPORT(decode_values);
+HWY_EXPORT(displace_values);
+HWY_EXPORT(square_sum_of);
 
 }  // namespace
 }  // namespace cpu
@@ -189,6 +266,22 @@ void encode(const Segment& values, const Chunk& chunk, std::byte* wire) {
 void decode(const Chunk& chunk, const std::byte* wire, const Segment& values) {
   const StandardFloats standard;
   HWY_DYNAMIC_DISPATCH(decode_values)(chunk, wire, values);
+}
+
+bool displace(const float* start, double factor, const Chunk& chunk, const std::byte* wire,
+              const Segment& to, bool past_cache) {
+  const StandardFloats standard;
+  std::array factors{static_cast<float>(factor), 1.0F};
+  if (!std::isnormal(factors[0])) {
+    const double root = std::sqrt(std::abs(factor));
+    factors = {static_cast<float>(std::copysign(root, factor)), static_cast<float>(root)};
+  }
+  return HWY_DYNAMIC_DISPATCH(displace_values)(start, factors, chunk, wire, to, past_cache);
+}
+
+double square_sum(const Chunk& chunk, const std::byte* wire) {
+  const StandardFloats standard;
+  return HWY_DYNAMIC_DISPATCH(square_sum_of)(chunk, wire);
 }
 
 void combine(std::span<const std::byte* const> inputs, std::span<const float> weights,
