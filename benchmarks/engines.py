@@ -44,15 +44,17 @@ def launcher(rival: str, peers: int) -> list[str] | None:
     return None if mpirun is None else [mpirun, *options]
 
 
-def measure(engine: str, rival: str, peers: int, cases: Sequence[str]) -> list[Row]:
+def measure(
+    engine: str, rival: str, peers: int, cases: Sequence[str], peer: Path = PEER
+) -> list[Row]:
     """Each case is OPERATION:BYTES."""
-    print(f"running {PEER.name} on {peers} peers: {engine} against {rival}", file=sys.stderr)
+    print(f"running {peer.name} on {peers} peers: {engine} against {rival}", file=sys.stderr)
     start = launcher(rival, peers)
     if start is None:
         sys.exit(f"there is no launcher for {rival}; run `make bench`")
     variables = os.environ | {"ATOLL_ENGINE": engine, "OMP_NUM_THREADS": "1"}
     with tempfile.TemporaryDirectory(prefix="atoll-bench-") as scratch:
-        command = [*start, sys.executable, str(PEER), scratch, rival, *cases]
+        command = [*start, sys.executable, str(peer), scratch, rival, *cases]
         done = subprocess.run(command, env=variables, capture_output=True, text=True, check=False)
         if done.returncode != 0:
             sys.exit(f"{done.stdout}{done.stderr}{' '.join(command)} failed")

@@ -19,6 +19,7 @@ import recovery
 import results
 import robust
 import slow_links
+import windows
 import zeno_round
 from results import Figure, Row
 
@@ -145,6 +146,7 @@ BENCHMARKS = {
     "allreduce": allreduce,
     "operations": engines.operations,
     "engines": engines.engines,
+    "windows": windows.windows,
     "slow-links": slow_links.slow_links,
     "data-parallel": data_parallel,
     "gossip": gossip.gossip,

@@ -8,3 +8,4 @@
 #include "atoll/robust.h"
 #include "atoll/tensor.h"
 #include "atoll/topology.h"
+#include "atoll/window.h"

@@ -17,6 +17,11 @@
 namespace libatoll {
 
 class Team;
+class Window;
+struct WindowArrays;
+namespace topology {
+class Topology;
+}
 
 /// An empty text is taken from the environment variable named beside it.
 struct ConnectOptions {
@@ -133,6 +138,11 @@ class Group {
   /// were lost. It cannot heal, run an atomic block or train by itself.
   std::optional<Group> split(std::optional<std::int64_t> color, std::int64_t key = 0,
                              const CallOptions& options = {});
+
+  /// A collective, which opens a window (atoll/window.h) for arrays like `x`. Its buffers start as
+  /// copies of `x`, or as `zero`. A topology that varies stands for its mean over a period.
+  Window window(const WindowArrays& x, const topology::Topology& topology, bool zero = false,
+                const CallOptions& options = {});
 
   /// Runs `block` until every surviving peer has finished it in one view, and gives its result.
   ///

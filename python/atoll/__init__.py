@@ -10,6 +10,7 @@ from atoll.errors import Error, Mismatch, PeerLost, Refused, Timeout
 from atoll.gossip import Gossip
 from atoll.group import Group, connect, spawn
 from atoll.run import Round
+from atoll.window import Window
 
 if TYPE_CHECKING:
     from atoll import torch as torch
@@ -25,6 +26,7 @@ __all__ = [
     "Refused",
     "Round",
     "Timeout",
+    "Window",
     "connect",
     "faults",
     "robust",

@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING, Any, Literal, TypedDict, TypeVar
 from atoll import _core
 from atoll._calls import Calls, Handle
 from atoll._core import Kind
+from atoll.topology import Topology
+from atoll.window import Window
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -192,6 +194,13 @@ class Group:
         color = None if color is None else operator.index(color)
         core = self._core.split(color, operator.index(key), timeout)
         return None if core is None else Group(core, self)
+
+    def window(
+        self, x: T, topology: Topology, zero: bool = False, *, timeout: float | None = None
+    ) -> Window[T]:
+        """A collective, which opens a window for arrays like `x`. Its buffers start as copies of
+        `x`, or as `zero`. A topology that varies stands for its mean over a period."""
+        return Window(self._core, x, topology, zero, timeout)
 
     def atomic(self, block: Callable[[], T]) -> T:
         """Runs `block` until every surviving peer has finished it in one view.

@@ -59,6 +59,7 @@ std::function<void(const Arrival&)> allocator(nb::handle allocate);
 void bind_group(nb::module_& module);
 void bind_robust(nb::module_& module);
 void bind_runs(nb::module_& module);
+void bind_window(nb::module_& module);
 void bind_topology(nb::module_& module);
 
 }  // namespace libatoll::python

@@ -42,4 +42,5 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   libatoll::python::bind_group(module);
   libatoll::python::bind_robust(module);
   libatoll::python::bind_runs(module);
+  libatoll::python::bind_window(module);
 }

@@ -46,6 +46,12 @@ void Mailbox::serve(net::Kind kind, Errand* service) {
   serving_ = !services_.empty();
 }
 
+void Mailbox::follow_view() {
+  const std::lock_guard lock(errand_mutex_);
+  for (const auto& [kind, service] : services_) service->follow_view();
+  serving_ = !services_.empty();
+}
+
 void Mailbox::finish(const std::shared_ptr<Job>& job, std::exception_ptr error) {
   --unfinished_;
   ++finished_;
@@ -221,7 +227,7 @@ void Mailbox::check(PeerId id, const Correspondent& peer, const Job& job, bool d
     throw Timeout(log::printable(
         fmt::format("{} timed out waiting for {}", sends ? "send" : "recv", session_.name_of(id))));
   }
-  deadline_ = std::min(deadline_.value_or(*job.deadline), *job.deadline);
+  wake_by(*job.deadline);
 }
 
 bool Mailbox::pump(bool exchanging, bool stalled) {
@@ -237,7 +243,8 @@ bool Mailbox::pump(bool exchanging, bool stalled) {
   }
   if (serving_) {
     const std::lock_guard lock(errand_mutex_);
-    for (const auto& [kind, service] : services_) any |= service->pump(!exchanging);
+    for (const auto& [kind, service] : services_) any |= service->pump(!exchanging || stalled);
+    serving_ = std::ranges::any_of(services_, [](auto& one) { return !one.second->idle(); });
   }
   for (auto& [id, peer] : peers_) {
     if (peer.outbox.empty() && peer.asking.empty() && peer.inbox.empty()) continue;
@@ -279,7 +286,11 @@ std::string Mailbox::awaited() const {
 }
 
 void Mailbox::fail_all(const std::exception_ptr& error) {
-  errand_is_due = serving_ = false;
+  {
+    const std::lock_guard lock(errand_mutex_);
+    errand_is_due = serving_ = false;
+    for (const auto& [kind, service] : services_) service->fail(error);
+  }
   std::unique_lock lock(mutex_);
   const auto jobs = std::exchange(posted_, {});
   lock.unlock();

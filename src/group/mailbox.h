@@ -20,6 +20,15 @@ class Errand {
   virtual void take(coordinator::PeerId from, const net::Header& header,
                     std::span<const std::byte> payload) = 0;
 
+  // These are for services only.
+
+  /// The session has moved to a new view.
+  virtual void follow_view() {}
+  /// It will not be pumped again until there is one.
+  virtual void fail(const std::exception_ptr& /*error*/) {}
+  /// One that says so after a pump needs none until the next Mailbox::serve().
+  virtual bool idle() { return false; }
+
  protected:
   ~Errand() = default;
 };
@@ -61,8 +70,9 @@ class Mailbox {
     return kind == net::Kind::window || kind == net::Kind::gossip;
   }
   /// For any thread. Gives all frames of such a kind to `service`, or with null drops them. A
-  /// service keeps the mailbox busy, but after fail_all() only from the next serve() or restart().
+  /// service keeps the mailbox busy, but after fail_all() only from the next serve() or view.
   void serve(net::Kind kind, Errand* service);
+  void follow_view();
 
   /// Addresses what was posted, by the current view.
   void admit();
@@ -74,6 +84,8 @@ class Mailbox {
 
   /// The soonest of any call.
   std::optional<net::Duration> deadline() const { return deadline_; }
+  /// For a service's pump(): asks for the next by then.
+  void wake_by(net::Duration time) { deadline_ = std::min(deadline_.value_or(time), time); }
   /// Those that a caller is blocked on.
   std::string awaited() const;
 

@@ -263,6 +263,7 @@ bool Session::adopt_view() {
   for (const auto& weak : teams_) {
     if (const auto team = weak.lock()) team->adopt(view_, welcome_.id);
   }
+  mailbox_.follow_view();
   return true;
 }
 

@@ -32,6 +32,9 @@ class LocalPort;
 namespace net {
 class Files;
 }
+namespace windows {
+class Service;
+}
 
 struct SessionOptions {
   std::optional<coordinator::Invite> invite;  ///< With none, the peer is alone.
@@ -186,6 +189,7 @@ class Session {
   void check_sender(coordinator::PeerId id, std::uint64_t received, bool blocked) const;
   /// Throws PeerLost if this peer is known to have left.
   void check_present(coordinator::PeerId id) const;
+  const std::vector<coordinator::Halt>& halts() const { return halts_; }
 
   // Requests: heal, atomic blocks and rounds.
 
@@ -221,6 +225,9 @@ class Session {
   bool is_over() const { return over_; }
   /// A guest is never in a view, so it says itself when it is back in the run.
   void note_admission() { outside_since_.reset(); }
+
+  /// From the first window on.
+  std::shared_ptr<windows::Service> windows;
 
   /// A peer is in one run at a time.
   std::atomic<bool> in_run = false;

@@ -307,3 +307,39 @@ def test_gossip_mixes_with_neighbors_and_ends_with_the_mean(crew, method):
     if method != "push-sum":
         w = np.array(atoll.topology.ring().matrix(PEERS))
         assert own == pytest.approx((w + w @ w + w @ w @ w) @ np.arange(PEERS), abs=1e-5)
+
+
+def window_calls(group, topology, count):
+    """Each peer holds the NumPy model of all."""
+    w, me = topology.matrix(group.size), group.rank
+    linked = (w != 0) & ~np.eye(group.size, dtype=bool)
+    x = np.random.default_rng(count).normal(size=(group.size, count))
+    factors = np.arange(group.size**2).reshape(w.shape) / 8
+
+    def expect(result, wanted):
+        np.testing.assert_allclose(result, wanted[me], rtol=0, atol=1e-12)
+        group.barrier()
+
+    def settle():
+        window.flush()
+        group.barrier()
+
+    with group.window(x[me], topology) as window:
+        expect(window.update(x[me]), x)
+        assert window.get() == window.in_neighbors == list(np.flatnonzero(linked[me]))
+        group.barrier()
+        expect(window.update(x[me]), w @ x)
+        for scale in (5, 3, 2):
+            window.put(scale * x[me])
+        window.accumulate(x[me], {to: factors[to, me] for to in window.out_neighbors})
+        window.accumulate(x[me])
+        settle()
+        assert window.versions == dict.fromkeys(window.in_neighbors, 6)
+        expect(window.collect(), linked * (3 + factors) @ x)
+        expect(window.collect(), 0 * x)
+
+
+@pytest.mark.parametrize("size", [1, 3, PEERS])
+def test_windows_agree_with_numpy(crew, size):
+    for name, count in [("exponential", 70_001), ("star", 5), ("ring", 0)]:
+        run_among(crew, size, window_calls, getattr(atoll.topology, name)(), count)
