@@ -65,6 +65,14 @@ bool Machine::handle(PeerId id, FromPeer message) {
   return eventful;
 }
 
+// Such a peer is told at once. By the time that it asked again, the others could be a round
+// further.
+bool Machine::has_missed_commit(const Recap& recap) const {
+  const int run = recap.request->report.run;
+  return run >= 0 && run < std::ssize(runs_) && !ledger_.runs[run].lockstep && recap.vote &&
+         recap.vote->outcome == Outcome::ok && recap.vote->epoch == ledger_.runs[run].last.epoch;
+}
+
 // Those who are back say again what they had said. A round starts anew, from fresh reports.
 void Machine::recover() {
   auto [recaps, backlog] = recovery_.finish();
@@ -88,9 +96,10 @@ void Machine::recover() {
       handle(id, *recap.withdraw);
     }
     if (!recap.request) continue;
-    if (recap.request->purpose == Purpose::train) {
+    if (recap.request->purpose == Purpose::train && !has_missed_commit(recap)) {
       roster_.send(id, Dismissal{recap.request->ticket, Failure::again});
     } else {
+      if (recap.vote) recap.request->report.voted = recap.vote->epoch;
       handle(id, *recap.request);
     }
   }

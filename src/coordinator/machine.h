@@ -44,6 +44,7 @@ class Machine {
 
   /// Says whether the machine must settle.
   bool handle(PeerId id, FromPeer message);
+  bool has_missed_commit(const Recap& recap) const;
   void recover();
   void greet(PeerId id, const Hello& hello);
   void ban(PeerId asker, const Hello& hello);

@@ -1,5 +1,9 @@
 """What each method of gossip computes, and what it refuses."""
 
+import re
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -8,6 +12,7 @@ from torch import nn
 import atoll
 import atoll.torch
 from atoll import faults, robust, topology
+from harness import PATIENCE, ROOT
 from models import all_equal, bits, make_model, take_step
 
 METHODS = [
@@ -282,3 +287,11 @@ def test_a_peer_with_another_topology_is_refused_and_the_rest_go_on():
     first, second, odd = atoll.spawn(peer, 3)
     assert first == second == pytest.approx(0.5 * (1 - 0.9**5))
     assert "topology" in odd and "star()" in odd and "one_peer()" in odd
+
+
+def test_the_regression_example_shows_which_methods_reach_the_optimum(tmp_path):
+    command = [sys.executable, ROOT / "examples/gossip_regression.py", "--steps", "200"]
+    printed = subprocess.check_output(command, cwd=tmp_path, text=True, timeout=PATIENCE)
+    left = {name: float(x) for name, x in re.findall(r"Least squares, (\S+): (\S+)", printed)}
+    assert list(left) == METHODS and (tmp_path / "gossip-regression.png").exists()
+    assert max(left["exact-diffusion"], left["gradient-tracking"]) < 1e-3 < left[METHODS[1]] < 1

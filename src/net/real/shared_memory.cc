@@ -8,6 +8,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <climits>
 
 #include "atoll/error.h"
@@ -17,6 +18,7 @@ namespace {
 
 constexpr int kPausesBeforeYielding = 64;
 constexpr auto kSpinTime = std::chrono::microseconds(200);
+constexpr int kLongWaitsBeforeNoSpin = 4;
 
 Fd create(std::size_t bytes) {
   Fd fd([] { return ::memfd_create("atoll", MFD_CLOEXEC); });
@@ -59,17 +61,21 @@ void SharedBell::wait(std::uint32_t seen, Duration limit) {
     if (count() != seen) return;
     hwy::Pause();
   }
+  // Frames from a network come too far apart, and spinning for each would take a fifth of a core.
   const auto until = std::chrono::steady_clock::now() + kSpinTime;
-  do {
+  const int long_waits = long_waits_.exchange(0, std::memory_order_relaxed);
+  while (long_waits < kLongWaitsBeforeNoSpin && std::chrono::steady_clock::now() < until) {
     ::sched_yield();
     if (count() != seen) return;
-  } while (std::chrono::steady_clock::now() < until);
+  }
 
   const timespec timeout{.tv_sec = limit.count() / std::nano::den,
                          .tv_nsec = limit.count() % std::nano::den};
   words().asleep.fetch_add(1);
   ::syscall(SYS_futex, &words().count, FUTEX_WAIT, seen, &timeout, nullptr, 0);
   words().asleep.fetch_sub(1);
+  if (std::chrono::steady_clock::now() >= until)
+    long_waits_.store(std::min(long_waits + 1, kLongWaitsBeforeNoSpin), std::memory_order_relaxed);
 }
 
 }  // namespace libatoll::net

@@ -32,7 +32,8 @@ class SharedMemory {
 };
 
 /// A bell that processes on one machine can ring for each other. A waiter spins briefly, yielding
-/// its core to any peer that wants it, and then sleeps on a futex.
+/// its core to any peer that wants it, and then sleeps on a futex. After a few long waits it sleeps
+/// at once.
 class SharedBell final : public Bell {
  public:
   SharedBell();
@@ -52,6 +53,7 @@ class SharedBell final : public Bell {
   Words& words() const { return *reinterpret_cast<Words*>(memory_.data()); }
 
   SharedMemory memory_;
+  std::atomic<int> long_waits_ = 0;  // In a row.
 };
 
 }  // namespace libatoll::net

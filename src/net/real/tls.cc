@@ -6,7 +6,9 @@
 #include <openssl/ssl.h>
 #include <sys/socket.h>
 
+#include <algorithm>
 #include <array>
+#include <utility>
 
 #include "atoll/error.h"
 #include "net/real/tcp_socket.h"
@@ -22,6 +24,8 @@ using Memory = Owned<BIO, BIO_free_all>;
 
 // A header, a type and a tag. An inner record that is this much shorter fits in one outer record.
 constexpr long kRecordOverhead = 5 + 1 + 16;
+
+constexpr std::size_t kBatchBytes = 132 << 10;  // A whole frame.
 
 void take_side(SSL* ssl, Side side) {
   (side == Side::client ? SSL_set_connect_state : SSL_set_accept_state)(ssl);
@@ -118,6 +122,7 @@ void TlsStream::nest(Side side) {
   SSL_set_max_send_fragment(inner.get(), SSL3_RT_MAX_PLAIN_LENGTH - kRecordOverhead);
   take_side(inner.get(), side);
   ssl_ = std::move(inner);
+  nested_ = true;
 }
 
 bool TlsStream::handshake() {
@@ -138,10 +143,39 @@ std::size_t TlsStream::read(std::span<std::byte> into) {
 }
 
 std::size_t TlsStream::write(std::span<const std::byte> from) {
+  if (!nested_ && !batching_ && from.size() > SSL3_RT_MAX_PLAIN_LENGTH) start_batching();
+  if (batching_) return write_batch(from.first(std::min(from.size(), kBatchBytes)));
   std::size_t moved = 0;
   const int result = SSL_write_ex(ssl_.get(), from.data(), from.size(), &moved);
   if (result != 1) await_or_throw(result);
   return moved;
+}
+
+// OpenSSL writes each record of 16 KiB by itself, and the kernel's work goes mostly by the packet.
+void TlsStream::start_batching() {
+  Memory buffer(BIO_new(BIO_f_buffer()));
+  BIO* const socket = SSL_get_wbio(ssl_.get());
+  if (!buffer || BIO_set_write_buffer_size(buffer.get(), kBatchBytes + 4096) != 1)
+    throw StreamClosed(openssl_error());
+  BIO_up_ref(socket);
+  SSL_set0_wbio(ssl_.get(), BIO_push(buffer.release(), socket));
+  batching_ = true;
+}
+
+// No byte counts as written until the socket has the whole batch, so the caller comes back for it.
+std::size_t TlsStream::write_batch(std::span<const std::byte> from) {
+  for (const bool is_new = batched_ == 0; is_new && batched_ < from.size();) {
+    std::size_t moved = 0;
+    if (SSL_write_ex(ssl_.get(), from.data() + batched_, from.size() - batched_, &moved) != 1)
+      throw StreamClosed("TLS failed: " + openssl_error());
+    batched_ += moved;
+  }
+  BIO* const buffer = SSL_get_wbio(ssl_.get());
+  if (BIO_flush(buffer) == 1) return std::exchange(batched_, 0);
+  ERR_clear_error();
+  if (!BIO_should_retry(buffer)) throw StreamClosed("its connection closed");
+  socket_->await_writable();
+  return 0;
 }
 
 void TlsStream::end_writing() { ::shutdown(socket_->fd(), SHUT_WR); }

@@ -44,11 +44,16 @@ class TlsStream final : public Stream {
   Traffic traffic() const override;
 
  private:
+  void start_batching();
+  std::size_t write_batch(std::span<const std::byte> from);
   void await_or_throw(int result);
 
   std::unique_ptr<Socket> socket_;
   std::unique_ptr<ssl_st, void (*)(ssl_st*)> ssl_;
   std::string fingerprint_;
+  bool nested_ = false;
+  bool batching_ = false;
+  std::size_t batched_ = 0;  // Of the caller's bytes, which wait in the buffer.
 };
 
 }  // namespace libatoll::net
