@@ -245,10 +245,10 @@ class DiLoCo::Trainer final : public training::Sharer {
     const kernels::OuterStep step = outer_step(!begin.full || begin.number <= warmup_);
     if (!defense_) return model_->attempt(wire, begin, step, nullptr);
     const ScopedValue calling(in_callback_, true);
-    const training::SharedModel::Guard guard{*defense_, [&](training::Offers& offers) {
-                                               if (host_)
-                                                 host_->collect(wire, guests_timing(), offers);
-                                             }};
+    const auto add_guests = [&](training::Offers& offers) {
+      if (host_) host_->collect(wire, guests_timing(), offers);
+    };
+    const training::SharedModel::Guard guard{*defense_, add_guests, true};
     return model_->attempt(wire, begin, step, &guard);
   }
 

@@ -179,7 +179,7 @@ void Mixer::transform() {
   const auto start = [this](std::size_t chunk, float* values) {
     std::copy_n(floats_of(start_) + tensors_.first(chunk), tensors_.count(chunk), values);
   };
-  transform_update(options_.transform, tensors_, start, pool_);
+  transform_update(options_.transform, tensors_, start);
 }
 
 bool Mixer::prepare(const Shaping& shaping, Rumor& own) {

@@ -75,7 +75,8 @@ std::vector<Screen::Judgment> Screen::judge(Mixer& mixer, const Rumor& own,
   const Flat& form = mixer.form();
   std::vector<float> values = form.room();
   std::vector<double> scores;
-  Probe probe(subject, form.layout().codec(), validation.loss, workspace);
+  Room aside;
+  Probe probe(subject, form.layout().codec(), validation.loss, aside);
   try {
     const double before = probe.loss_at_start();
     for (const Mixer::Voice& voice : voices) {

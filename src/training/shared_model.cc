@@ -221,6 +221,7 @@ std::vector<double> SharedModel::defend(Wire& wire, const kernels::OuterStep& st
     put_back();
     throw;
   }
+  if (!guard.leaves_point) put_back();
   if (aside_) locate();
   buffers_.put_back();
   ballot.screening = std::move(finding.screening);

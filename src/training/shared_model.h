@@ -56,14 +56,15 @@ class SharedModel {
   struct Guard {
     Defense& defense;
     std::function<void(Offers&)> add_guests;
+    /// Zeno's last point may stay in the tensors: the caller calls put_back() if no commit comes.
+    bool leaves_point = false;
   };
   /// Gives or fetches the state as `begin` says, exchanges the updates, and says how to vote.
   Ballot attempt(Wire& wire, const coordinator::Begin& begin, const kernels::OuterStep& step,
                  const Guard* guard);
   /// Applies the last attempt's result, if it has one, and writes the shared model to the tensors.
   void commit(bool counted);
-  /// Zeno leaves its last point in the tensors, for the commit to overwrite. With no commit, this
-  /// gives them their own bits back.
+  /// Gives the tensors the bits that they had before Zeno scored, unless a commit has come since.
   void put_back();
   /// Lets the caller reset its optimizer.
   void repair() const { tensors_.repair(); }
