@@ -15,6 +15,7 @@ from pathlib import Path
 
 import engines
 import gossip
+import neighbors
 import recovery
 import results
 import robust
@@ -144,6 +145,7 @@ def data_parallel() -> None:
 BENCHMARKS = {
     "round": diloco_round,
     "allreduce": allreduce,
+    "neighbors": neighbors.neighbors,
     "operations": engines.operations,
     "engines": engines.engines,
     "windows": windows.windows,

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "atoll/tensor.h"
+#include "atoll/topology.h"
 
 namespace libatoll {
 
@@ -23,6 +24,30 @@ struct CallOptions {
   /// Counted from the call. A collective that times out needs Group::heal(); a message does not.
   std::optional<std::chrono::duration<double>> timeout;
   Algorithm algorithm = Algorithm::automatic;
+};
+
+/// With whom a neighbor operation deals: as a topology says, or as this peer says for one call.
+struct Neighbors {
+  Neighbors() = default;
+  /// A topology that varies needs the step.
+  Neighbors(topology::Topology graph, std::optional<std::int64_t> at_step = {})
+      : graph(std::move(graph)), step(at_step) {}
+  /// The weights of `out` are factors on what each receiver gets, so usually 1. Any finite weights
+  /// and any order will do. One peer's `out` must match the others' `in`.
+  Neighbors(topology::Neighborhood own) : given(std::move(own)) {}
+
+  /// For neighbor_allreduce: the same graph between hosts, which are numbered as they first appear
+  /// among the ranks. Each host mixes the mean of its peers, and they all get the result.
+  Neighbors between_hosts() const {
+    Neighbors copy = *this;
+    copy.two_level = true;
+    return copy;
+  }
+
+  std::optional<topology::Topology> graph;
+  std::optional<std::int64_t> step;
+  topology::Neighborhood given;
+  bool two_level = false;
 };
 
 /// A result whose shapes have just become known.
@@ -47,16 +72,18 @@ struct Call {
     reduce,          ///< Only the root has a result.
     reduce_scatter,  ///< Each rank gets its share of the rows. The first ranks take the odd ones.
     broadcast,
-    allgather,  ///< Joins on axis 0, whose length may differ by peer.
-    alltoall,   ///< Sends each rank its share of the rows, and joins what comes on axis 0.
-    send,       ///< Done once the bytes have left the arrays.
-    recv,       ///< Takes the oldest message with the tag.
+    allgather,           ///< Joins on axis 0, whose length may differ by peer.
+    alltoall,            ///< Sends each rank its share of the rows, and joins what comes on axis 0.
+    send,                ///< Done once the bytes have left the arrays.
+    recv,                ///< Takes the oldest message with the tag.
+    neighbor_allreduce,  ///< The weighted sum of its own and its in-neighbors' values.
+    neighbor_allgather,  ///< Joins its in-neighbors' arrays on axis 0, as allgather does.
   };
 
   Kind kind = Kind::barrier;
   std::vector<TensorView> in;
-  /// Optional, for allreduce, reduce and broadcast: arrays like `in`, which they may be. For recv:
-  /// arrays like those that are sent.
+  /// Optional, for allreduce, neighbor_allreduce, reduce and broadcast: arrays like `in`, which
+  /// they may be. For recv: arrays like those that are sent.
   std::vector<TensorView> out;
   /// Gives room for the result if `out` is empty. It runs at most once, on any thread, and must not
   /// call the group.
@@ -69,6 +96,7 @@ struct Call {
   std::vector<std::int64_t> splits;
   /// What the arrays are to the caller, such as their names. In a collective, peers must agree.
   std::string form;
+  Neighbors neighbors;
   CallOptions options;
 };
 

@@ -131,6 +131,25 @@ class Group {
     return promise<T>({.kind = Call::Kind::recv, .peer = source, .tag = tag, .options = options});
   }
 
+  /// Collectives in which a peer waits only for its neighbors. Neighbors whose calls differ throw
+  /// Mismatch, the others get their results, and the group stays usable.
+  ///
+  /// The first two work in place. The others give the in-neighbors' values end to end.
+  void neighbor_allreduce(const TensorView& values, const Neighbors& neighbors,
+                          const CallOptions& options = {});
+  Handle neighbor_allreduce_async(const TensorView& values, const Neighbors& neighbors,
+                                  const CallOptions& options = {});
+  template <class T, std::size_t N>
+  auto neighbor_allgather(std::span<T, N> values, const Neighbors& neighbors,
+                          const CallOptions& options = {}) {
+    return fetch<T>(gathering(input(values), neighbors, options));
+  }
+  template <class T, std::size_t N>
+  auto neighbor_allgather_async(std::span<T, N> values, const Neighbors& neighbors,
+                                const CallOptions& options = {}) {
+    return promise<T>(gathering(input(values), neighbors, options));
+  }
+
   /// A collective. Peers that give one color form a subgroup, ranked by `key` and then as here. One
   /// that gives none gets none.
   ///
@@ -196,6 +215,8 @@ class Group {
       return start(std::move(made));
     });
   }
+  static Call gathering(const TensorView& values, const Neighbors& neighbors,
+                        const CallOptions& options);
   void require_open() const;
   Handle submit(Call call, bool will_wait);
   void run_atomic(const std::function<void()>& block);

@@ -42,6 +42,8 @@ class Topology {
   int size() const;
   /// After how many steps it repeats. 0 if that is not known.
   std::int64_t period(int peers) const;
+  /// Whether the step matters, for some number of peers.
+  bool varies() const;
 
   /// Cheap enough for every step.
   Neighborhood at(int rank, int peers, std::int64_t step = 0) const;

@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 
 from atoll import _core, _messages
 from atoll._arrays import Framework, Lane, framework_of
-from atoll._core import Kind
+from atoll._core import Kind, Neighbors
 from atoll._tree import BRANCHES, flatten, rebuild
 from atoll.errors import Error
 
@@ -154,11 +154,12 @@ class Calls:
         out: Any,
         op: str,
         root: int = 0,
+        neighbors: Neighbors | None = None,
     ) -> Any:
         if not (background or options or kind is Kind.reduce or isinstance(x, BRANCHES)):
             framework = framework_of(x)
             if framework.dense(x) is x and (out is None or (out is x and not self._core.in_atomic)):
-                return self._whole_array(kind, framework, x, out is x, op, root)
+                return self._whole_array(kind, framework, x, out is x, op, root, neighbors)
 
         inputs = Operands(x)
         outs = None if out is None else inputs.targets(out)
@@ -181,7 +182,19 @@ class Calls:
                 return None
             return outs.take(results or [])
 
-        call = self._run(kind, background, options, result, inputs, lane, given, allocate, op, root)
+        call = self._run(
+            kind,
+            background,
+            options,
+            result,
+            inputs,
+            lane,
+            given,
+            allocate,
+            op,
+            root,
+            neighbors=neighbors,
+        )
         if outs is not None and in_atomic:
             self._core.on_commit(
                 lambda: _take_on_commit(outs, inputs, call if background else None)
@@ -189,7 +202,14 @@ class Calls:
         return call
 
     def _whole_array(
-        self, kind: Kind, framework: Framework, x: Any, in_place: bool, op: str, root: int
+        self,
+        kind: Kind,
+        framework: Framework,
+        x: Any,
+        in_place: bool,
+        op: str,
+        root: int,
+        neighbors: Neighbors | None,
     ) -> Any:
         """A short way for the commonest call, whose time is mostly Python's if it is small."""
         if in_place:
@@ -210,6 +230,7 @@ class Calls:
             None,
             *_DEFAULTS,
             False,
+            neighbors,
         )
         if in_place:
             framework.touch(x)
@@ -223,6 +244,7 @@ class Calls:
         x: Any,
         op: str = "sum",
         splits: Sequence[int] | None = None,
+        neighbors: Neighbors | None = None,
     ) -> Any:
         inputs = Operands(x)
         lane = inputs.lane(background)
@@ -234,7 +256,17 @@ class Calls:
             result = lambda: (inputs.result(), inputs.rows)  # noqa: E731
         allocate = inputs.allocator(lane)
         return self._run(
-            kind, background, options, result, inputs, lane, None, allocate, op, splits=splits
+            kind,
+            background,
+            options,
+            result,
+            inputs,
+            lane,
+            None,
+            allocate,
+            op,
+            splits=splits,
+            neighbors=neighbors,
         )
 
     def barrier(self, background: bool, timeout: float | None) -> Any:
@@ -288,6 +320,7 @@ class Calls:
         peer: int = 0,
         tag: int = 0,
         splits: Sequence[int] | None = None,
+        neighbors: Neighbors | None = None,
     ) -> Any:
         compression, timeout, algorithm = _unpack(**options) if options else _DEFAULTS
         core = self._core.call(
@@ -305,6 +338,7 @@ class Calls:
             timeout,
             algorithm,
             background,
+            neighbors,
         )
         if core is None:
             return result()

@@ -70,6 +70,22 @@ class Kind(enum.Enum):
 
     recv = 8
 
+    neighbor_allreduce = 9
+
+    neighbor_allgather = 10
+
+class Neighbors:
+    def __init__(self, graph: Topology, step: int | None) -> None: ...
+
+    @staticmethod
+    def given(own: float, sources: Sequence[tuple[int, float]], destinations: Sequence[tuple[int, float]]) -> Neighbors: ...
+
+    @property
+    def two_level(self) -> bool: ...
+
+    @two_level.setter
+    def two_level(self, arg: bool, /) -> None: ...
+
 class Handle:
     def done(self) -> bool: ...
 
@@ -110,7 +126,7 @@ class Group:
 
     def is_same(self, other: Group) -> bool: ...
 
-    def call(self, kind: Kind, arrays: list, stream: int, out: object | None, allocate: object | None, form: str, op: str, peer: int, tag: int, splits: Sequence[int] | None, compression: str, timeout: float | None, algorithm: str, background: bool) -> Handle | None: ...
+    def call(self, kind: Kind, arrays: list, stream: int, out: object | None, allocate: object | None, form: str, op: str, peer: int, tag: int, splits: Sequence[int] | None, compression: str, timeout: float | None, algorithm: str, background: bool, neighbors: Neighbors | None) -> Handle | None: ...
 
     def split(self, color: int | None, key: int, timeout: float | None) -> Group | None: ...
 

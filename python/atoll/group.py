@@ -6,12 +6,13 @@ import atexit
 import operator
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, TypeVar
 
 from atoll import _core
 from atoll._calls import Calls, Handle
 from atoll._core import Kind
+from atoll._neighbors import Weights, to_gather, to_mix
 from atoll.topology import Topology
 from atoll.window import Window
 
@@ -139,6 +140,48 @@ class Group:
         """Gives the oldest message from that rank with that tag, in the form that it was sent."""
         return self._calls.recv(False, timeout, source, tag, out)
 
+    def neighbor_allreduce(
+        self,
+        x: T,
+        topology: Topology | None = None,
+        *,
+        step: int | None = None,
+        self_weight: float | None = None,
+        src_weights: Weights | None = None,
+        dst_weights: Weights | None = None,
+        two_level: bool = False,
+        out: T | None = None,
+        **options: Unpack[Options],
+    ) -> T:
+        """The weighted average of this peer's `x` and its in-neighbors'. Every peer calls it, and
+        waits only for its own neighbors. A topology that varies needs `step`.
+
+        In place of a topology, `src_weights` maps the ranks that this peer takes from to their
+        weights, and `dst_weights` those that it gives to (by default the same) to factors. A list
+        of ranks means equal weights, or factors of 1. `self_weight` is by default the rest of 1.
+
+        With `two_level`, the graph is between hosts, each of which brings the mean of its peers.
+        """
+        neighbors = to_mix(topology, step, self_weight, src_weights, dst_weights, two_level)
+        kind = Kind.neighbor_allreduce
+        return self._calls.elementwise(kind, False, options, x, out, "sum", 0, neighbors)
+
+    def neighbor_allgather(
+        self,
+        x: Any,
+        topology: Topology | None = None,
+        *,
+        step: int | None = None,
+        src_ranks: Iterable[int] | None = None,
+        dst_ranks: Iterable[int] | None = None,
+        **options: Unpack[Options],
+    ) -> Any:
+        """Joins the in-neighbors' `x` on axis 0, whose length may differ. They come in rank order,
+        or in that of `src_ranks`. `dst_ranks` is by default the same."""
+        neighbors = to_gather(topology, step, src_ranks, dst_ranks)
+        kind = Kind.neighbor_allgather
+        return self._calls.reshaping(kind, False, options, x, neighbors=neighbors)
+
     def allreduce_async(
         self, x: T, op: Op = "sum", *, out: T | None = None, **options: Unpack[Options]
     ) -> Handle[T]:
@@ -181,6 +224,37 @@ class Group:
         self, source: int, tag: int = 0, *, out: Any = None, timeout: float | None = None
     ) -> Handle[Any]:
         return self._calls.recv(True, timeout, source, tag, out)
+
+    def neighbor_allreduce_async(
+        self,
+        x: T,
+        topology: Topology | None = None,
+        *,
+        step: int | None = None,
+        self_weight: float | None = None,
+        src_weights: Weights | None = None,
+        dst_weights: Weights | None = None,
+        two_level: bool = False,
+        out: T | None = None,
+        **options: Unpack[Options],
+    ) -> Handle[T]:
+        neighbors = to_mix(topology, step, self_weight, src_weights, dst_weights, two_level)
+        kind = Kind.neighbor_allreduce
+        return self._calls.elementwise(kind, True, options, x, out, "sum", 0, neighbors)
+
+    def neighbor_allgather_async(
+        self,
+        x: Any,
+        topology: Topology | None = None,
+        *,
+        step: int | None = None,
+        src_ranks: Iterable[int] | None = None,
+        dst_ranks: Iterable[int] | None = None,
+        **options: Unpack[Options],
+    ) -> Handle[Any]:
+        neighbors = to_gather(topology, step, src_ranks, dst_ranks)
+        kind = Kind.neighbor_allgather
+        return self._calls.reshaping(kind, True, options, x, neighbors=neighbors)
 
     def split(
         self, color: int | None, key: int = 0, *, timeout: float | None = None

@@ -2,6 +2,7 @@
 
 #include <nanobind/stl/function.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
@@ -27,13 +28,21 @@ CallOptions options_of(std::string_view compression, std::optional<double> timeo
   return options;
 }
 
+Neighbors given_neighbors(double own, const std::vector<std::pair<int, double>>& sources,
+                          const std::vector<std::pair<int, double>>& destinations) {
+  topology::Neighborhood given{own};
+  for (const auto& [rank, weight] : sources) given.in.push_back({rank, weight});
+  for (const auto& [rank, factor] : destinations) given.out.push_back({rank, factor});
+  return given;
+}
+
 // `out` is None, True for in place, or arrays.
 std::optional<Handle> make_call(Group& group, Call::Kind kind, const nb::list& in, Stream stream,
                                 nb::handle out, nb::handle allocate, std::string form,
                                 std::string_view op, int peer, std::int64_t tag,
                                 std::optional<Shape> splits, std::string_view compression,
                                 std::optional<double> timeout, std::string_view algorithm,
-                                bool background) {
+                                bool background, const Neighbors* neighbors) {
   Call call{.kind = kind,
             .in = views_of(in, stream),
             .op = parse_op(op),
@@ -42,6 +51,7 @@ std::optional<Handle> make_call(Group& group, Call::Kind kind, const nb::list& i
             .splits = std::move(splits).value_or(Shape{}),
             .form = std::move(form),
             .options = options_of(compression, timeout, algorithm)};
+  if (neighbors != nullptr) call.neighbors = *neighbors;
   if (nb::isinstance<nb::list>(out)) {
     call.out = views_of(nb::borrow<nb::list>(out), stream);
     std::ranges::for_each(call.out, destination);
@@ -81,7 +91,14 @@ void bind_group(nb::module_& module) {
       .value("allgather", Call::Kind::allgather)
       .value("alltoall", Call::Kind::alltoall)
       .value("send", Call::Kind::send)
-      .value("recv", Call::Kind::recv);
+      .value("recv", Call::Kind::recv)
+      .value("neighbor_allreduce", Call::Kind::neighbor_allreduce)
+      .value("neighbor_allgather", Call::Kind::neighbor_allgather);
+
+  nb::class_<Neighbors>(module, "Neighbors")
+      .def(nb::init<topology::Topology, std::optional<std::int64_t>>(), "graph"_a, "step"_a.none())
+      .def_static("given", given_neighbors, "own"_a, "sources"_a, "destinations"_a)
+      .def_rw("two_level", &Neighbors::two_level);
 
   nb::class_<Handle>(module, "Handle")
       .def("done", &Handle::done)
@@ -107,7 +124,7 @@ void bind_group(nb::module_& module) {
           "other"_a)
       .def("call", &make_call, "kind"_a, "arrays"_a, "stream"_a, "out"_a.none(),
            "allocate"_a.none(), "form"_a, "op"_a, "peer"_a, "tag"_a, "splits"_a.none(),
-           "compression"_a, "timeout"_a.none(), "algorithm"_a, "background"_a)
+           "compression"_a, "timeout"_a.none(), "algorithm"_a, "background"_a, "neighbors"_a.none())
       .def(
           "split",
           [](Group& group, std::optional<std::int64_t> color, std::int64_t key,

@@ -16,7 +16,8 @@ using Kind = Call::Kind;
 
 bool is_message(Kind kind) { return kind == Kind::send || kind == Kind::recv; }
 bool is_elementwise(Kind kind) {
-  return kind == Kind::allreduce || kind == Kind::reduce || kind == Kind::broadcast;
+  return kind == Kind::allreduce || kind == Kind::reduce || kind == Kind::broadcast ||
+         kind == Kind::neighbor_allreduce;
 }
 
 void require(bool valid, const char* rule) {
@@ -37,7 +38,7 @@ void check(const Call& call) {
   require(has_data || call.options.compression == Compression::none,
           "barrier and recv take no compression");
   require(call.out.empty() || is_elementwise(call.kind) || call.kind == Kind::recv,
-          "out is only for allreduce, reduce, broadcast and recv");
+          "out is only for allreduce, neighbor_allreduce, reduce, broadcast and recv");
   const auto alike = [](const TensorView& a, const TensorView& b) {
     return a.dtype == b.dtype && a.shape == b.shape && a.place.gpu == b.place.gpu;
   };
@@ -139,6 +140,12 @@ Call in_place(Kind kind, const TensorView& values, Op op, int peer, const CallOp
       .kind = kind, .in = {values}, .out = {values}, .op = op, .peer = peer, .options = options};
 }
 
+Call mixing(const TensorView& values, const Neighbors& neighbors, const CallOptions& options) {
+  Call call = in_place(Kind::neighbor_allreduce, values, Op::sum, 0, options);
+  call.neighbors = neighbors;
+  return call;
+}
+
 Call sending(const TensorView& values, int to, std::int64_t tag, const CallOptions& options) {
   return {.kind = Kind::send, .in = {values}, .peer = to, .tag = tag, .options = options};
 }
@@ -210,6 +217,20 @@ Handle Group::barrier_async(const CallOptions& options) { return start({.options
 Handle Group::send_async(const TensorView& values, int to, std::int64_t tag,
                          const CallOptions& options) {
   return start(sending(values, to, tag, options));
+}
+
+void Group::neighbor_allreduce(const TensorView& values, const Neighbors& neighbors,
+                               const CallOptions& options) {
+  call(mixing(values, neighbors, options));
+}
+Handle Group::neighbor_allreduce_async(const TensorView& values, const Neighbors& neighbors,
+                                       const CallOptions& options) {
+  return start(mixing(values, neighbors, options));
+}
+Call Group::gathering(const TensorView& values, const Neighbors& neighbors,
+                      const CallOptions& options) {
+  return {
+      .kind = Kind::neighbor_allgather, .in = {values}, .neighbors = neighbors, .options = options};
 }
 
 }  // namespace libatoll

@@ -3,6 +3,7 @@
 #include "atoll/error.h"
 #include "base/log.h"
 #include "group/device_collectives.h"
+#include "group/neighbors.h"
 
 namespace libatoll::collectives {
 namespace {
@@ -52,6 +53,7 @@ std::optional<std::exception_ptr> attempt(Wire& wire, const Call& call, const Te
 }  // namespace
 
 std::exception_ptr perform(Wire& wire, const Call& call, const Terms& terms) {
+  if (description::is_among_neighbors(call.kind)) return neighbors::perform(wire, call);
   for (bool first = true;; first = false) {
     const std::optional<std::exception_ptr> outcome = attempt(wire, call, terms, first);
     wire.advance();

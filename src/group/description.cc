@@ -11,9 +11,9 @@ namespace {
 
 using Kind = Call::Kind;
 
-constexpr auto kNames =
-    std::to_array<std::string_view>({"barrier", "allreduce", "reduce", "reduce_scatter",
-                                     "broadcast", "allgather", "alltoall", "send", "recv"});
+constexpr auto kNames = std::to_array<std::string_view>(
+    {"barrier", "allreduce", "reduce", "reduce_scatter", "broadcast", "allgather", "alltoall",
+     "send", "recv", "neighbor_allreduce", "neighbor_allgather"});
 constexpr std::size_t kLongestQuote = 80;
 
 std::string_view name_of(Kind kind) { return kNames.at(static_cast<std::size_t>(kind)); }
@@ -125,7 +125,9 @@ std::string fault_in_options(const Call& call) {
 }
 
 std::string fault_in_array(const Call& call, const TensorView& array) {
-  if (reduces(call.kind) && call.op == Op::mean && !is_floating(array.dtype)) {
+  const bool averages =
+      call.kind == Kind::neighbor_allreduce || (reduces(call.kind) && call.op == Op::mean);
+  if (averages && !is_floating(array.dtype)) {
     return fmt::format("the mean of {} values may not be whole; cast them to a floating type",
                        to_string(array.dtype));
   }
@@ -175,7 +177,7 @@ Bytes encode(const Call& call, bool shared_only) {
 std::optional<Call> decode(std::span<const std::byte> bytes) {
   Reader reader(bytes);
   Call call;
-  call.kind = reader.get(Kind::recv);
+  call.kind = reader.get(Kind::neighbor_allgather);
   call.op = reader.get(Op::prod);
   call.options.compression = reader.get(Compression::int8);
   call.options.algorithm = reader.get(Algorithm::native);

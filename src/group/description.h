@@ -15,7 +15,11 @@ using Bytes = std::vector<std::byte>;
 
 /// Whether the length of axis 0 may differ by peer.
 constexpr bool is_ragged(Call::Kind kind) {
-  return kind == Call::Kind::allgather || kind == Call::Kind::alltoall;
+  return kind == Call::Kind::allgather || kind == Call::Kind::alltoall ||
+         kind == Call::Kind::neighbor_allgather;
+}
+constexpr bool is_among_neighbors(Call::Kind kind) {
+  return kind == Call::Kind::neighbor_allreduce || kind == Call::Kind::neighbor_allgather;
 }
 
 /// With `shared_only`, leaves out what may differ by peer.

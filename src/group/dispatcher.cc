@@ -75,7 +75,7 @@ void Dispatcher::drive_for(Lock& lock, Work work) {
 }
 
 void Dispatcher::run_next(Lock& lock) {
-  const std::shared_ptr<Job> job = std::move(queue_.front());
+  std::shared_ptr<Job> job = std::move(queue_.front());
   queue_.pop_front();
   running_ = job.get();
   drive_for(lock, [&] {
@@ -91,6 +91,11 @@ void Dispatcher::run_next(Lock& lock) {
     if (!job->done) finish(*job, interrupted ? failure("the call was interrupted") : thrown);
     return thrown;
   });
+  if (!job->call.neighbors.graph) return;
+  // A topology may hold a caller's function, whose destructor may wait for a lock of the caller's.
+  lock.unlock();
+  job.reset();
+  lock.lock();
 }
 
 // Until that message is done, or all are, or somebody has better use for the session.

@@ -46,6 +46,14 @@ Opening::Opening(Wire& wire, const Call& call, Route route, bool faulty, Operati
                .small = operation != nullptr && operation->is_small(),
                .may_overflow = operation != nullptr && operation->may_overflow()};
   exchange_heads(operation);
+  if (const auto apart = std::ranges::find_if(peers_, &Peer::apart); apart != peers_.end()) {
+    const std::size_t rank = apart - peers_.begin();
+    disagreement_ = fmt::format(
+        "peers disagree: {} (rank {}) called {}, and {} (rank {}) called a neighbor operation",
+        wire.name(wire.rank()), wire.rank(), description::contrast(call, call).first,
+        wire.name(rank), rank);
+    return;
+  }
 
   engines::LinkFigures links;
   for (const Peer& peer : peers_) {
@@ -84,9 +92,11 @@ bool Opening::send(std::size_t to, Operation* operation) {
 }
 
 bool Opening::receive(std::size_t from) {
-  const auto frame = wire_.peek(from);
-  if (!frame) return false;
   Peer& peer = peers_[from];
+  if (peer.apart) return true;
+  const auto frame = wire_.peek(from);
+  peer.apart = frame ? frame->part == Wire::kGreeting : wire_.is_turned_away(from);
+  if (!frame || peer.apart) return peer.apart;
   wire_.require(frame->bytes.size() >= sizeof(Head), from);
   std::memcpy(&peer.head, frame->bytes.data(), sizeof(Head));
   wire_.require(frame->bytes.size() >= payload_offset(peer.head) &&
@@ -167,7 +177,7 @@ bool Opening::may_overflow() const {
 void Opening::release() {
   if (!std::exchange(held_, false)) return;
   for (std::size_t rank = 0; rank < wire_.size(); ++rank) {
-    if (rank != wire_.rank()) wire_.release(rank);
+    if (rank != wire_.rank() && !peers_[rank].apart) wire_.release(rank);
   }
 }
 

@@ -81,6 +81,7 @@ class Opening {
     std::span<const std::byte> description;
     std::span<const std::byte> payload;
     bool sent = false;
+    bool apart = false;  // It made a neighbor operation instead, and has no head.
   };
 
   static bool is_short(const Head& head);

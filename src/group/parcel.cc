@@ -168,6 +168,12 @@ void Parcel::write(const std::byte* from) {
   for (const Piece& piece : cut()) write(piece, from + piece.offset);
 }
 
+std::vector<kernels::Segment> Parcel::segments(const Piece& piece) const {
+  std::vector<kernels::Segment> found;
+  for_each_part(piece, [&](const Slice& part) { found.push_back(segment_of(part)); });
+  return found;
+}
+
 void Parcel::copy_from(Parcel& input, bool cold) {
   std::unique_ptr<std::byte[]> room;
   for (const Piece& piece : cut()) {

@@ -6,7 +6,7 @@
 
 #include "atoll/tensor.h"
 #include "group/pace.h"
-#include "kernels/codec.h"
+#include "kernels/layout.h"
 
 namespace libatoll {
 
@@ -53,6 +53,10 @@ class Parcel {
   void wrote(const Piece& piece) { pace_->wrote({place_of(piece), piece.bytes}); }
   /// Gives what was written of a piece that is not encoded, as read() does.
   const std::byte* reread(const Piece& piece, std::byte* room) const;
+
+  /// The values of an encoded piece, for one who writes them itself. wrote() must follow for each.
+  std::vector<kernels::Segment> segments(const Piece& piece) const;
+  void wrote(const kernels::Segment& values) { pace_->wrote({values.data, values.bytes()}); }
 
   /// Writes what an input like this one would on the wire.
   void copy_from(Parcel& input, bool cold);

@@ -33,6 +33,13 @@ const net::Header* Port::peek(const std::byte** payload) {
   return header;
 }
 
+const net::Header* Port::front() {
+  if (!aside_.empty()) return &aside_.front().header();
+  const std::byte* payload = nullptr;
+  const net::Header* header = link_->peek(&payload);
+  return header != nullptr && !is_mail(*header) ? header : nullptr;
+}
+
 void Port::release() { aside_.empty() ? link_->release() : aside_.pop_front(); }
 
 bool Port::deliver(coordinator::Epoch view, bool dig) {

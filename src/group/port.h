@@ -21,6 +21,8 @@ class Port {
   /// As Link::peek. Messages that are in the way go to the mailbox.
   const net::Header* peek(const std::byte** payload);
   void release();
+  /// What peek() would give, or null if a message is in the way.
+  const net::Header* front();
 
   /// Gives the mailbox the next frame of a message, and says if there was one. Frames in the way
   /// are dropped if they are of collectives before `view`. With `dig` the rest are set aside, which

@@ -5,6 +5,7 @@
 #include "atoll/error.h"
 #include "base/log.h"
 #include "base/overloaded.h"
+#include "group/wire.h"
 
 namespace libatoll {
 
@@ -200,6 +201,10 @@ void Session::drive(const std::function<Progress()>& step,
   while (true) {
     const std::uint32_t seen = bell.count();
     poll();
+    if (strays.due && now >= *strays.due) {
+      strays.due = now + kInterruptPeriod;
+      Wire::turn_away(*this);
+    }
     const Progress progress = step();
     if (progress == Progress::done) return;
     check_bounds(now, awaited);

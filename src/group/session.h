@@ -190,6 +190,16 @@ class Session {
   /// Throws PeerLost if this peer is known to have left.
   void check_present(coordinator::PeerId id) const;
   const std::vector<coordinator::Halt>& halts() const { return halts_; }
+  /// Whether that peer has completed the current collective, and then left.
+  bool has_left_after(coordinator::PeerId id) const;
+
+  /// For Wire::turn_away, which a drive() calls now and then once there has been a neighbor
+  /// operation.
+  struct Strays {
+    std::optional<net::Duration> due;
+    /// Whether the neighbor operation that is under way, if any, does without that peer.
+    std::function<bool(coordinator::PeerId)> left_out;
+  } strays;
 
   // Requests: heal, atomic blocks and rounds.
 

@@ -104,6 +104,13 @@ void Session::check_present(PeerId id) const {
   }
 }
 
+bool Session::has_left_after(PeerId id) const {
+  return std::ranges::any_of(halts_, [&](const Halt& halt) {
+    return halt.peer == id && halt.cause == Cause::left && halt.from.view == view_.epoch &&
+           halt.from.sequence + dealings_of(halt).collectives > sequence_with(id);
+  });
+}
+
 void Session::require_view() {
   poll();
   adopt_view();

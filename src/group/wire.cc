@@ -10,10 +10,39 @@ namespace libatoll {
 
 namespace {
 
-// A plain collective has at most this many stages.
+// A plain collective has at most this many stages. An empty frame in the last turns a peer away.
 constexpr std::uint64_t kStages = 256;
 
+void turn_away_peer(Session& session, coordinator::PeerId id, Port& port) {
+  const coordinator::Epoch view = session.view().epoch;
+  const auto& left_out = session.strays.left_out;
+  const std::uint64_t over = session.sequence_with(id) + (left_out && left_out(id) ? 1 : 0);
+  for (const net::Header* header; (header = port.front()) != nullptr; port.release()) {
+    if (header->kind != net::Kind::collective) {
+      if (!left_out) return;  // Only within a collective is a round's frame known to be old.
+      continue;
+    }
+    if (std::pair{header->epoch, header->sequence / kStages} >= std::pair{view, over}) return;
+    const bool opens =
+        header->sequence % kStages == 0 && (header->part == 0 || header->part == Wire::kGreeting);
+    if (header->epoch != view || !opens) continue;
+    const net::Header answer{
+        .kind = net::Kind::collective, .epoch = view, .sequence = header->sequence + kStages - 1};
+    const std::byte* const room = port.link().reserve(0);
+    if (room == nullptr) return;
+    port.link().send(answer, room);
+  }
+}
+
 }  // namespace
+
+void Wire::turn_away(Session& session) {
+  if (session.view().epoch == 0) return;
+  for (const coordinator::PeerId id : session.everyone()->members()) {
+    Port* const port = id != session.self().id ? session.port(id) : nullptr;
+    if (port != nullptr) turn_away_peer(session, id, *port);
+  }
+}
 
 Wire::Wire(Session& session, Team& team)
     : session_(session),
@@ -100,10 +129,21 @@ std::optional<Wire::Received> Wire::peek(std::size_t from) {
       header->sequence == end.sequence + stage_) {
     return Received{header->part, {payload, header->bytes}};
   }
-  if (header != nullptr && header->epoch > tag_.epoch && team() != 0) throw Session::Replaced{};
+  // Where not all peers wait for each other, one may start a collective in the next view.
+  if (header != nullptr && header->epoch > tag_.epoch &&
+      (team() != 0 || session_.strays.left_out)) {
+    throw Session::Replaced{};
+  }
+  end.turned_away = header != nullptr && header->epoch == tag_.epoch &&
+                    header->sequence >= end.sequence + kStages - 1;
   end.awaited = true;
   end.dead |= closed;
   return std::nullopt;
+}
+
+bool Wire::is_left_behind(std::size_t from) const {
+  const End& end = ends_[from];
+  return (end.port == nullptr || end.dead) && session_.has_left_after(end.id);
 }
 
 void Wire::require(bool as_expected, std::size_t from) const {

@@ -22,6 +22,13 @@ class Wire {
     std::span<const std::byte> bytes;
   };
 
+  /// The part of the frames that start a neighbor operation.
+  static constexpr std::uint64_t kGreeting = ~std::uint64_t{0};
+
+  /// Tells each peer that waits for this one in a collective which this one has made, or is making,
+  /// without it. Only a neighbor operation can leave a peer out.
+  static void turn_away(Session& session);
+
   /// For the team's next plain collective.
   Wire(Session& session, Team& team);
   /// For an attempt at a round.
@@ -30,6 +37,7 @@ class Wire {
   std::size_t size() const { return ends_.size(); }
   std::size_t rank() const { return rank_; }
   std::size_t rank_of(coordinator::PeerId id) const;
+  coordinator::PeerId id(std::size_t rank) const { return ends_[rank].id; }
   std::string name(std::size_t rank) const { return session_.name_of(ends_[rank].id); }
   Session& session() const { return session_; }
   /// 0 for the whole view, and in a round.
@@ -51,6 +59,11 @@ class Wire {
   /// The next frame. It stays the next until release(), but its bytes may move between steps.
   std::optional<Received> peek(std::size_t from);
   void release(std::size_t from) { ends_[from].port->release(); }
+  /// After a peek() that gave nothing: whether that peer is making this collective without this
+  /// one, or has made it.
+  bool is_turned_away(std::size_t from) const { return ends_[from].turned_away; }
+  /// The same, of a peer that has left since. Its frames may also have been lost on the way.
+  bool is_left_behind(std::size_t from) const;
   /// Starts the next stage of the operation. What is left of the last is dropped.
   void advance() { ++stage_; }
 
@@ -67,6 +80,7 @@ class Wire {
     Port* port = nullptr;
     bool awaited = false;  // The last step wanted something of it that it could not give.
     bool dead = false;     // And it never will.
+    bool turned_away = false;
   };
 
   bool connect(End& end);

@@ -53,6 +53,7 @@ class Exponential final : public Circulant {
   std::string description() const override {
     return one_peer_ ? "exponential(one_peer=True)" : "exponential()";
   }
+  bool varies() const override { return one_peer_; }
   std::int64_t period(int peers) const override {
     return one_peer_ && peers > 1 ? floor_log2(peers - 1) + 1 : 1;
   }
@@ -139,6 +140,7 @@ class Star final : public Metropolis {
 class BaseTwo final : public Graph {
  public:
   std::string description() const override { return "one_peer()"; }
+  bool varies() const override { return true; }
   std::int64_t period(int peers) const override {
     const int row = odd_part(peers);
     return std::max(1, row_steps(row) + floor_log2(peers / row));

@@ -54,6 +54,7 @@ class Computed final : public Graph {
     return period_ == 0 ? "from_function()" : fmt::format("from_function(period={})", period_);
   }
   std::int64_t period(int) const override { return period_; }
+  bool varies() const override { return period_ != 1; }
   Neighborhood at(int rank, int peers, std::int64_t step) const override {
     if (period_ > 0) check_period(peers);
     return (*get(peers, step))[rank];

@@ -18,6 +18,7 @@ class Graph {
   virtual Neighborhood at(int rank, int peers, std::int64_t step) const = 0;
   virtual int size() const { return 0; }
   virtual std::int64_t period(int /*peers*/) const { return 1; }
+  virtual bool varies() const { return false; }
   /// Whether each rank's row is rank 0's, shifted.
   virtual bool is_circulant() const { return false; }
 

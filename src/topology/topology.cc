@@ -52,6 +52,7 @@ std::int64_t Graph::sample(int peers) const {
 }
 
 std::string Topology::description() const { return graph_->description(); }
+bool Topology::varies() const { return graph_->varies(); }
 int Topology::size() const { return graph_->size(); }
 
 std::int64_t Topology::period(int peers) const {

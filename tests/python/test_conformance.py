@@ -343,3 +343,103 @@ def window_calls(group, topology, count):
 def test_windows_agree_with_numpy(crew, size):
     for name, count in [("exponential", 70_001), ("star", 5), ("ring", 0)]:
         run_among(crew, size, window_calls, getattr(atoll.topology, name)(), count)
+
+
+def average_ranks(group, name):
+    graph = getattr(atoll.topology, name)()
+    values = [float(group.rank)]
+    for step in range(graph.period(group.size)):
+        values.append(group.neighbor_allreduce(values[-1], graph, step=step))
+    return values[1:]
+
+
+def test_neighbor_averages_give_the_published_values(crew):
+    for name, expected in [
+        ("ring", [[4 / 3, 1, 2, 5 / 3]]),
+        ("exponential", [[5 / 3, 4 / 3, 1, 2]]),
+        ("exponential", [[4.25, 3.25, 2.25, 3.25, 2.25, 3.25, 4.25, 5.25]]),
+        ("star", [[1.5, 0.75, 1.5, 2.25]]),
+        ("mesh", [[1, 4 / 3, 5 / 3, 2]]),
+        ("mesh", [[1.25, 1.75, 2.75, 2.25, 3.25, 3.75]]),
+        ("one_peer", [[0.5, 0.5, 2], [0.5, 1.5, 1], [1, 1, 1]]),
+        ("ring", [[0]]),
+    ]:
+        size = len(expected[0])
+        by_rank = run_among(crew, size, average_ranks, name)[:: 1 if size == PEERS else -1]
+        np.testing.assert_allclose(np.transpose(by_rank), expected, atol=1e-14)
+
+
+def neighbor_calls(group):
+    def arrays_of(rank, dtypes, rows):
+        random = torch.Generator().manual_seed(rank)
+        shapes = [(rows, 3), (), (0, 2), (rows // 100, 7)]
+        return [
+            (10 * torch.rand(shape, generator=random)).to(getattr(torch, dtype))
+            for dtype in dtypes
+            for shape in shapes
+        ]
+
+    floats = [dtype for dtype in DTYPES if "float" in dtype]
+    everyone = [arrays_of(rank, floats, 30_001) for rank in range(group.size)]
+    graphs = [atoll.topology.exponential(), atoll.topology.star(), atoll.topology.one_peer()]
+    for step, compression in enumerate(["none", "none", "none", "int8", "bf16", "fp16"]):
+        graph = graphs[step % 3]
+        x = [array.clone() for array in everyone[group.rank]]
+        options = {"step": step, "compression": compression, "out": x if step % 2 else None}
+        result = group.neighbor_allreduce(x, graph, **options)
+        weights = graph.matrix(group.size, step)[group.rank]
+        for got, *inputs in zip(result, *everyone, strict=True):
+            exact = sum(w * array.double() for w, array in zip(weights, inputs, strict=True))
+            error = {"none": 0, "int8": 10 / 127, "bf16": 2**-4, "fp16": 2**-7}[compression]
+            assert got.dtype == inputs[0].dtype
+            rounding = torch.finfo(got.dtype).eps * (0.501 if got.itemsize == 2 else 3)
+            np.testing.assert_allclose(
+                got.double().numpy(),
+                exact.numpy(),
+                rtol=rounding,
+                atol=error + 1e-7 * (got.itemsize < 8),
+            )
+
+    everyone = [arrays_of(rank, DTYPES, 4000 * rank) for rank in range(group.size)]
+    for graph in graphs:
+        result = group.neighbor_allgather_async(everyone[group.rank], graph, step=2).wait()
+        sources = graph.in_neighbors(group.rank, group.size, 2)
+        for got, *inputs in zip(result, *map(torch.atleast_1d, everyone), strict=True):
+            assert torch.equal(got, torch.cat([inputs[0][:0], *(inputs[i] for i in sources)]))
+    return True
+
+
+def test_neighbor_operations_agree_with_the_matrix_in_every_dtype_and_codec(crew):
+    assert run_among(crew, 5, neighbor_calls) == [True] * 5
+
+
+def disagree_with_neighbors(group):
+    """On a ring of five, rank 2 differs. Ranks 0 and 4 have no edge to it."""
+    ring = atoll.topology.ring()
+    outcomes = []
+    for count in (3, 600_000):
+        x = np.full(count, group.rank, "f4")
+        for odd in [
+            lambda x: group.neighbor_allreduce(x[1:], ring),
+            lambda x: group.neighbor_allreduce(x.astype("i4"), ring),
+            lambda x: group.neighbor_allgather(x, ring),
+            lambda x: group.neighbor_allreduce(x, src_weights=[1, 3]),
+            lambda x: group.neighbor_allreduce(x, atoll.topology.star()),
+        ]:
+            try:
+                result = odd(x) if group.rank == 2 else group.neighbor_allreduce(x, ring)
+                outcomes.append(np.unique(result).tolist())
+            except atoll.Mismatch as error:
+                outcomes.append(str(error))
+            assert group.allreduce(1) == 5
+    return outcomes
+
+
+def test_neighbors_that_disagree_get_a_mismatch_and_the_others_their_results(crew):
+    by_rank = run_among(crew, 5, disagree_with_neighbors)[::-1]
+    assert by_rank[0] == [pytest.approx([5 / 3])] * 10
+    assert by_rank[4] == [pytest.approx([7 / 3])] * 10
+    words = ["shape", "int32", "neighbor_allgather", "its own neighbors", "as a neighbor"] * 2
+    for rank in (1, 2, 3):
+        for word, message in zip(words, by_rank[rank], strict=True):
+            assert word in message and "(rank 2)" in message, message

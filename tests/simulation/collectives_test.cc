@@ -166,6 +166,100 @@ TEST(SimulatedCollectives, EveryCallIsRightOrRetriedInGroupsAndSubgroups) {
   });
 }
 
+topology::Topology graph_for(std::int64_t choice) {
+  return std::to_array({topology::ring(), topology::ring({.directed = true}), topology::star(),
+                        topology::exponential(), topology::one_peer(), topology::mesh()})
+      .at(choice % 6);
+}
+
+// Each peer brings its rank and the step, so values from another call or view would show.
+void average_ranks(Group& group, const topology::Topology& graph, std::int64_t step,
+                   std::size_t size) {
+  const auto value = [&](int rank) { return static_cast<double>(rank + 10 * step); };
+  std::vector<double> values(size, value(group.rank()));
+  std::vector<double> result(size);
+  group.call({.kind = Call::Kind::neighbor_allreduce,
+              .in = {std::span{values}},
+              .out = {std::span{result}},
+              .neighbors = {graph, step}});
+  const topology::Neighborhood edges = graph.at(group.rank(), group.size(), step);
+  double expected = edges.self * value(group.rank());
+  for (const auto [rank, weight] : edges.in) expected += weight * value(rank);
+  EXPECT_NEAR(result[0], expected, 1e-9);
+  EXPECT_EQ(std::ranges::count(result, result[0]), size);
+}
+
+TEST(SimulatedNeighbors, AveragesAreRightOrNameTheLostAndThenHeal) {
+  for_each_seed(200, [](std::uint64_t seed) {
+    const int peers = 2 + static_cast<int>(seed % 5);
+    Cluster cluster(seed, peers);
+    const std::size_t size = random_size(cluster.world) / 2 + 1;
+    const topology::Topology graph = graph_for(cluster.world.between(0, 5));
+    for (int slot = 0; slot < peers; ++slot) {
+      cluster.start(slot, {}, [&](Group& group, Host& host) {
+        const auto steps = [&] {
+          for (int step = 0; step < 4; ++step) {
+            host.sleep(host.world().between(0ms, 5ms));
+            average_ranks(group, graph, step, size);
+          }
+        };
+        try {
+          steps();
+        } catch (const PeerLost&) {
+          EXPECT_FALSE(cluster.victims.empty());
+        }
+        group.heal();
+        group.atomic(steps);
+      });
+    }
+    cluster.inject_faults(3, 12 * peers * (peers + 2));
+    cluster.run();
+    expect_only_victims_failed(cluster);
+  });
+}
+
+// Peers that agree with all their neighbors must get the right result, and no other peer any.
+TEST(SimulatedNeighbors, WhateverEachPeerCallsNoneHangsOrMixesWithAnother) {
+  for_each_seed(200, [](std::uint64_t seed) {
+    const int peers = 2 + static_cast<int>(seed % 5);
+    Cluster cluster(seed, peers);
+    const std::size_t size = random_size(cluster.world) / 2 + 1;
+    constexpr std::int64_t kSumOfAll = 6;
+    std::vector choices(4, std::vector<std::int64_t>(peers));
+    for (auto& by_rank : choices) {
+      std::ranges::fill(by_rank, cluster.world.between(0, kSumOfAll));
+      for (int odd = 0; odd < 2; ++odd) {
+        by_rank[cluster.world.between(0, peers - 1)] = cluster.world.between(0, kSumOfAll);
+      }
+    }
+    const auto agrees = [&](int rank, int step) {
+      const std::int64_t own = choices[step][rank];
+      const auto edges =
+          (own == kSumOfAll ? topology::full() : graph_for(own)).at(rank, peers, step);
+      const auto same = [&](topology::Edge edge) { return choices[step][edge.rank] == own; };
+      return std::ranges::all_of(edges.in, same) && std::ranges::all_of(edges.out, same);
+    };
+    for (int slot = 0; slot < peers; ++slot) {
+      cluster.start(slot, {}, [&](Group& group, Host&) {
+        for (int step = 0; step < 4; ++step) {
+          const std::int64_t own = choices[step][group.rank()];
+          auto values = own_bits(group, size);
+          try {
+            own == kSumOfAll ? group.allreduce(std::span{values})
+                             : average_ranks(group, graph_for(own), step, size);
+            EXPECT_TRUE(agrees(group.rank(), step));
+          } catch (const Mismatch& error) {
+            EXPECT_FALSE(agrees(group.rank(), step)) << error.what();
+          }
+        }
+        group.barrier();
+      });
+    }
+    cluster.run();
+    expect_only_victims_failed(cluster);
+  });
+}
+
 TEST(SimulatedCollectives, OnALongLinkALargeSumTakesTwoDelays) {
   Cluster cluster(1, 4);
   cluster.world.latency = 40ms;

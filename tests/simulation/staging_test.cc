@@ -3,6 +3,8 @@
 
 #include <gtest/gtest.h>
 
+#include <array>
+
 #include "atoll/diloco.h"
 #include "group/session.h"
 #include "kernels/device.h"
@@ -123,6 +125,30 @@ TEST(SimulatedStaging, SharesAndMessagesReachTheGpu) {
     EXPECT_TRUE(whole.get() == ramp(own.size(), 1 + source));
     group.reduce(in.view(), 2);
     EXPECT_TRUE(in.get() == (group.rank() == 2 ? ramp(own.size(), 6) : own));
+  });
+}
+
+TEST(SimulatedStaging, NeighborOperationsGiveWhatTheyDoOnTheHost) {
+  on_three_peers([](Group& group, Host& host) {
+    for (const Compression compression : {Compression::none, Compression::int8}) {
+      const Neighbors one_way = topology::ring({.directed = true});
+      Values own = ramp(1'300'001, 1 + group.rank());
+      const OnGpu in(host, own);
+      const OnGpu gathered(host, Values(own.size()));
+      group.call({.kind = Call::Kind::neighbor_allgather,
+                  .in = {in.view()},
+                  .allocate = gathered.allocator(),
+                  .neighbors = one_way,
+                  .options = {compression}});
+      EXPECT_TRUE(gathered.get() ==
+                  group.neighbor_allgather(std::span{own}, one_way, {compression}));
+
+      group.neighbor_allreduce(in.view(), one_way, {compression});
+      group.neighbor_allreduce_async(in.view(), one_way.between_hosts(), {compression}).wait();
+      for (int i = 0; i < 2; ++i) group.neighbor_allreduce(std::span{own}, one_way, {compression});
+      EXPECT_TRUE(in.get() == own);
+      EXPECT_NEAR(own[1000], std::to_array({2250, 1750, 2000}).at(group.rank()), 25);
+    }
   });
 }
 
