@@ -29,7 +29,7 @@ def through_atoll(group: atoll.Group, work: str, x: Any, undo: contextlib.ExitSt
 
 
 def through_mpi(group: atoll.Group, work: str, x: Any, undo: contextlib.ExitStack) -> Side:
-    window = MPI.Win.Allocate(x.nbytes)
+    window = MPI.Win.Allocate(x.nbytes, comm=MPI.COMM_WORLD)
     undo.callback(window.Free)
     buffer = np.asarray(window.tomemory()).view(x.dtype)
     buffer.fill(0)

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import atoll
 
-MEAN_DELAY = 0.002  # In seconds.
+MEAN_DELAY = 0.004  # In seconds.
 TOLERANCE = 1e-10
 
 History = list[tuple[float, float]]
@@ -48,9 +48,10 @@ def plot(histories: list[History], mean: float, path: Path) -> None:
         style = {"where": "post", "linewidth": 2 if rank == 0 else 0.8}
         values.step(times, [estimate for _, estimate in history], **style)
         errors.step(times, [abs(estimate - mean) for _, estimate in history], **style)
-    values.set(xlabel="milliseconds", ylabel="estimate", xlim=(0, 30e3 * MEAN_DELAY))
+    values.set(xlabel="milliseconds", ylabel="estimate", xlim=(0, times[-1] / 5))
     values.legend(["the slow peer"])
     errors.set(xlabel="milliseconds", ylabel="distance from the true mean", yscale="log")
+    errors.set_ylim(bottom=TOLERANCE / 10)
     figure.savefig(path, dpi=90)
 
 

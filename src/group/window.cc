@@ -95,7 +95,7 @@ void raise_for(Values::Flaw flaw, std::string_view remedy) {
 
 std::unique_lock<std::mutex> lock_usable(State& state) {
   std::unique_lock lock(state.mutex);
-  if (state.closed) throw Error("the window is closed");
+  if (state.closed || !state.has_group()) throw Error("the window is closed");
   if (state.unusable) std::rethrow_exception(state.unusable);
   return lock;
 }

@@ -59,11 +59,10 @@ void Neighbor::lose(Standing standing) {
     write->whole ? void(doubtful_ = std::move(write))
                  : values_->add(*returned_, std::move(write->load));
   }
-  // One that is only slow to be linked with may yet answer.
-  std::erase_if(owed_, [&](const auto& owed) {
-    return standing == Standing::departed ||
-           (owed.first != Says::here && owed.first != Says::hello);
-  });
+  // One that is only slow to be linked with may yet answer a hello, and one that is closing waits
+  // for this side's last word.
+  owed_.erase(Says::receipt);
+  owed_.erase(Says::get);
   asked_ = 0;
   until.reset();
   standing_ = standing;
@@ -127,7 +126,7 @@ void Neighbor::take_piece(const net::Header& header, std::span<const std::byte> 
   // The start of a write is missing only if this side has given its writer up since.
   const bool fits = arriving_ && header.part == arrived_;
   if (fits) {
-    copy_bytes(arriving_.get() + arrived_, payload.first(bytes));
+    values_->fill(arriving_, arrived_, payload.first(bytes));
     arrived_ += bytes;
   }
   if (!last) return;

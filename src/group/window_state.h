@@ -57,6 +57,8 @@ class State {
   /// Takes the mutex itself. Until is_over(), it still delivers.
   void close();
   bool is_over() const;
+  /// Safe on any thread.
+  bool has_group() const { return !team_->closed; }
 
   void seat(std::span<const Opener> openers);
   /// Rebuilds the neighbors among the members who are in the view.

@@ -14,6 +14,7 @@
 #include "kernels/convert.h"
 #include "kernels/cpu/pages.h"
 #include "kernels/reduce.h"
+#include "kernels/weighted_sum.h"
 
 namespace libatoll::windows {
 namespace {
@@ -31,38 +32,32 @@ void copy_piece(std::byte* to, const std::byte* from, std::size_t bytes, bool co
   cold ? kernels::copy_past_cache(to, from, bytes) : void(std::memcpy(to, from, bytes));
 }
 
-// A weighted sum of pieces. Integers have no weight but 1.
-class Sum {
- public:
-  void add(const std::byte* piece, double weight) {
-    rows_.data.push_back(piece);
-    how_.mix[0].push_back(weight);
+// Weights that are rounded to float32 do not add up to 1, so push-sum's estimates would drift.
+void sum_in_float64(DType dtype, std::span<const kernels::Term> terms, std::byte* out,
+                    std::size_t count) {
+  kernels::Rows rows{dtype, count};
+  kernels::Blend how{.mix = kernels::Matrix(1)};
+  for (const auto& [values, weight] : terms) {
+    rows.data.push_back(values);
+    how.mix[0].push_back(weight);
   }
+  ThreadPool alone(1);
+  kernels::Workspace workspace(alone);
+  kernels::blend(rows, how, out, workspace);
+}
 
-  // Says whether the result is finite, and starts the next sum.
-  bool write(DType dtype, std::byte* out, std::size_t bytes) {
-    rows_.dtype = dtype;
-    rows_.count = bytes / size_of(dtype);
-    bool finite = true;
-    if (rows_.data.empty()) {
-      std::memset(out, 0, bytes);
-    } else if (std::ranges::all_of(how_.mix[0], [](double weight) { return weight == 1; })) {
-      kernels::reduce(dtype, Op::sum, rows_.data, out, rows_.count, pool_);
-      finite = is_finite(dtype, out, bytes);
-    } else {
-      finite = kernels::blend(rows_, how_, out, workspace_);
-    }
-    rows_.data.clear();
-    how_.mix[0].clear();
-    return finite;
-  }
-
- private:
-  ThreadPool pool_{1};
-  kernels::Workspace workspace_{pool_};
-  kernels::Rows rows_;
-  kernels::Blend how_{.mix = kernels::Matrix(1)};
-};
+// Integers have no weight but 1.
+void sum_pieces(DType dtype, std::span<const kernels::Term> terms, bool precise, std::byte* out,
+                std::size_t bytes) {
+  const std::size_t count = bytes / size_of(dtype);
+  if (terms.empty()) return void(std::memset(out, 0, bytes));
+  if (precise && dtype != DType::float64) return sum_in_float64(dtype, terms, out, count);
+  if (is_floating(dtype)) return kernels::weighted_sum(dtype, terms, out, count);
+  std::vector<const std::byte*> inputs(terms.size());
+  std::ranges::transform(terms, inputs.begin(), &kernels::Term::values);
+  ThreadPool alone(1);
+  kernels::reduce(dtype, Op::sum, inputs, out, count, alone);
+}
 
 }  // namespace
 
@@ -163,6 +158,11 @@ Block Values::copy(const WindowArrays& x) const {
   return finite ? block : nullptr;
 }
 
+void Values::fill(const Block& block, std::size_t offset, std::span<const std::byte> piece) const {
+  if (!piece.empty())
+    copy_piece(block.get() + offset, piece.data(), piece.size(), outgrows_cache(bytes_));
+}
+
 // A sum that overflows is found when it is read.
 void Values::add(Load& sum, Load more, bool in_place) const {
   if (!more.block) return;
@@ -171,11 +171,10 @@ void Values::add(Load& sum, Load more, bool in_place) const {
   const bool pushed = weight > 0 && sum.factor == sum.weight && more.factor == more.weight;
   const double factor = pushed ? weight : 1;
   Block block = in_place ? more.block : allocate();
-  Sum terms;
   all_pieces([&](auto i, auto, auto offset, auto bytes) {
-    terms.add(sum.block.get() + offset, sum.factor / factor);
-    terms.add(more.block.get() + offset, more.factor / factor);
-    terms.write(like_.views[i].dtype, block.get() + offset, bytes);
+    const kernels::Term terms[] = {{sum.block.get() + offset, sum.factor / factor},
+                                   {more.block.get() + offset, more.factor / factor}};
+    sum_pieces(like_.views[i].dtype, terms, pushed, block.get() + offset, bytes);
     return true;
   });
   sum = {std::move(block), factor, weight, sum.replaces};
@@ -191,25 +190,35 @@ Values::Flaw Values::mix(const WindowArrays* x, double factor, std::span<const L
     return staging.get() + offset;
   };
   const bool cold = outgrows_cache(bytes_);
-  const auto room = std::make_unique_for_overwrite<std::byte[]>(std::min(bytes_, kPieceBytes));
+  const bool precise = std::ranges::any_of(loads, [](const Load& one) { return one.weight > 0; });
+  std::unique_ptr<std::byte[]> room;
+  std::vector<kernels::Term> terms;
   Flaw flaw = Flaw::none;
-  Sum terms;
   all_pieces([&](auto i, auto at, auto offset, auto bytes) {
     const TensorView& result = out.views[i];
     std::byte* const own = x != nullptr ? on_host(x->views[i], at, offset) : nullptr;
     if (own != nullptr && at == 0 && !x->views[i].place.on_host())
       kernels::copy(x->views[i].place, own, start_of(x->views[i]), result.bytes());
-    if (own != nullptr) terms.add(own, factor);
+    terms.clear();
+    if (own != nullptr) terms.push_back({own, factor});
     for (const Load& load : loads) {
-      if (load.block) terms.add(load.block.get() + offset, load.factor);
+      if (load.block) terms.push_back({load.block.get() + offset, load.factor});
     }
-    if (!terms.write(result.dtype, room.get(), bytes)) {
+
+    // The input must outlast the sum, to tell whose flaw it is.
+    std::byte* const to = on_host(result, at, offset);
+    std::byte* const keep = kept != nullptr ? kept + offset : nullptr;
+    std::byte* made = cold ? nullptr : to != own ? to : keep;
+    if (made == nullptr && !room)
+      room = std::make_unique_for_overwrite<std::byte[]>(std::min(bytes_, kPieceBytes));
+    if (made == nullptr) made = room.get();
+    sum_pieces(result.dtype, terms, precise, made, bytes);
+    if (!is_finite(result.dtype, made, bytes)) {
       flaw = own != nullptr && !is_finite(result.dtype, own, bytes) ? Flaw::input : Flaw::overflow;
       return false;
     }
-    std::byte* const to = on_host(result, at, offset);
-    copy_piece(to, room.get(), bytes, cold && to != own);
-    if (kept != nullptr) copy_piece(kept + offset, room.get(), bytes, cold);
+    if (to != made) copy_piece(to, made, bytes, cold && to != own);
+    if (keep != nullptr && keep != made) copy_piece(keep, made, bytes, cold);
     if (!result.place.on_host() && at + bytes == result.bytes())
       kernels::copy(result.place, start_of(result), to - at, result.bytes());
     return true;

@@ -41,6 +41,8 @@ class Values {
 
   /// Null if `x` is not finite.
   Block copy(const WindowArrays& x) const;
+  /// For a block that is not shared yet.
+  void fill(const Block& block, std::size_t offset, std::span<const std::byte> piece) const;
   /// Applies `more` to `sum`. With `in_place`, nobody else has its block.
   void add(Load& sum, Load more, bool in_place = false) const;
 

@@ -428,3 +428,21 @@ def test_robust_rules_and_faults_agree_with_the_cpu(peers, dtype):
                     torch.testing.assert_close(result, call(x).cuda())
 
     peers(1, peer)
+
+
+@needs_gpu
+def test_a_window_takes_and_gives_tensors_on_the_callers_stream(peers, engine):
+    def peer(group):
+        take_gpu(group)
+        ramp = torch.arange(200_000.0)
+        with torch.cuda.stream(torch.cuda.Stream()):
+            x = ramp.cuda()
+            with group.window(x, atoll.topology.ring(), zero=True) as window:
+                hold_stream(10_000_000)
+                window.put(x.mul_(2 * group.rank))
+                window.flush()
+                group.barrier()
+                same(window.update(x), ramp)
+                same(window.collect(), ramp * (2 - 2 * group.rank))
+
+    peers(2, peer, engine=engine)

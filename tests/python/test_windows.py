@@ -226,6 +226,29 @@ def test_reads_that_race_with_writes_are_whole_and_miss_nothing(peers, transport
     assert peers(3, peer, **transport) == [(120, 118)] * 3
 
 
+def test_a_window_works_beside_messages_and_training_and_ends_with_its_subgroup():
+    def peer(group):
+        x, after = np.ones(100_000), (group.rank + 1) % 3
+        with group.window(x, ring(), zero=True) as window:
+            with atoll.DiLoCo(x, sync_every=2, compression="none") as run:
+                for _ in run.steps(6):
+                    window.accumulate(x)
+                    run.step(run.params + group.rank)
+            group.send(x, after)
+            window.flush()
+            assert group.recv((after + 1) % 3).sum() == x.size
+            group.barrier()
+            assert (window.collect() == 12).all()
+        half = group.split(group.rank // 2)
+        window = half.window(x, ring())
+        half.close()
+        with pytest.raises(atoll.Error, match="window is closed"):
+            window.put(x)
+        return run.fingerprint
+
+    assert len(set(atoll.spawn(peer, 3))) == 1
+
+
 def test_a_sleeping_peer_is_served_and_an_idle_window_costs_under_a_hundredth_of_a_core(peers):
     served = Event()
 
@@ -250,11 +273,12 @@ def resident_mebibytes():
 
 
 def test_a_frozen_neighbor_holds_up_no_write_and_gets_all_of_them(peers, transport):
-    frozen = Value("i")
+    frozen, opened = Value("i"), Barrier(2)
 
     def peer(group):
         x = np.ones(1 << 20, "f4")
         window = group.window(x, full(), zero=True)
+        opened.wait()
         if group.rank == 1:
             frozen.value = os.getpid()
             freeze()
@@ -268,9 +292,9 @@ def test_a_frozen_neighbor_holds_up_no_write_and_gets_all_of_them(peers, transpo
             for call in (window.flush, window.get):
                 with pytest.raises(atoll.Timeout, match="timed out waiting for peer-1"):
                     call(timeout=0.01)
-                threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT)).start()
                 with pytest.raises(KeyboardInterrupt):
-                    call(), time.sleep(PATIENCE)
+                    threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT)).start()
+                    call()
             os.kill(frozen.value, signal.SIGCONT)
         settle(group, window)
         return window.collect().mean(), window.versions[0] if group.rank else None
@@ -279,34 +303,30 @@ def test_a_frozen_neighbor_holds_up_no_write_and_gets_all_of_them(peers, transpo
 
 
 def test_what_a_killed_neighbor_never_got_comes_back_and_the_window_heals(peers, transport):
-    frozen = Value("i")
-    written = Barrier(3)
+    frozen, opened, fetched = Value("i"), Barrier(4), Barrier(3)
 
     def peer(group):
         x = float(10**group.slot)
         window = group.window(x, ring(), zero=True)
         other = group.window(x, topology.from_matrix(ring().matrix(4)))
+        opened.wait()
         if group.slot == 1:
             frozen.value = os.getpid()
             freeze()
-        wait_for(lambda: frozen.value and is_frozen(frozen.value), "the freeze")
-        for _ in range(5 * (group.slot == 0)):
-            window.accumulate(1.0, {1: 1})
-        written.wait()
         if group.slot == 0:
+            wait_for(lambda: frozen.value and is_frozen(frozen.value), "the freeze")
+            for _ in range(5):
+                window.accumulate(1.0, {1: 1})
             with pytest.raises(atoll.Timeout):
                 window.flush(timeout=0.01)  # The first is on its way.
-            written.wait()
             os.kill(frozen.value, signal.SIGKILL)
             window.flush()
             window.accumulate(10.0, {1: 1})
             assert window.collect() == 14
-        else:
-            written.wait()
         wait_for(lambda: window.lost == [1], "word of the loss")
 
         assert 1 not in other.get()
-        written.wait()
+        fetched.wait()
         alone = other.update(x)
         group.heal()
         assert window.lost == []
@@ -332,10 +352,11 @@ def agree(group, window, x, tolerance=1e-9):
 
 
 def test_push_sum_reaches_the_true_mean_though_a_peer_is_removed_and_comes_back(peers):
-    frozen = Value("i")
+    frozen, opened = Value("i"), Barrier(3)
 
     def peer(group):
         window = group.window(0.0, ring(directed=True), zero=True)
+        opened.wait()
         x = window.push_sum(float(group.rank))
         if group.slot == 2:
             frozen.value = os.getpid()
@@ -373,6 +394,7 @@ def test_a_weight_that_dwindles_spoils_no_estimate():
 def test_a_restarted_peer_has_no_window_and_holds_nobody_up(serve):
     def survivor(group):
         window = group.window(float(group.rank), full(), zero=True)
+        opened.set()
         wait_for(lambda: window.lost, "word of the loss")
         while group.heal() or group.size < 2:
             pass
@@ -380,13 +402,13 @@ def test_a_restarted_peer_has_no_window_and_holds_nobody_up(serve):
         window.flush()
         result = window.get(), window.collect(), window.update(5.0)
         window.close()
-        return result, group.window(0.0, full()).get(), group.barrier()
+        with group.window(0.0, full()) as window:
+            return result, window.get(), group.barrier()
 
     def victim(group):
-        window = group.window(1.0, full(), zero=True)
-        window.flush()
-        opened.wait()
-        die()
+        with group.window(1.0, full(), zero=True):
+            opened.wait()
+            die()
 
     def newcomer(group):
         with group.window(0.0, full()):
@@ -395,7 +417,6 @@ def test_a_restarted_peer_has_no_window_and_holds_nobody_up(serve):
     opened = Event()
     coordinator = serve("--peers", 2, "--silence", 2)
     first, second = coordinator.start_in_order([survivor, victim])
-    opened.set()
     assert second.result() == KILLED
     wait_for(lambda: "lost peer-1" in coordinator.log(), "the loss")
     coordinator.start(newcomer, name="peer-1").result()
@@ -457,9 +478,15 @@ def test_a_script_may_end_with_a_window_open_and_writes_on_their_way(tmp_path):
     assert launch(script).count("done") == 3
 
 
+def test_the_manual_s_examples_run():
+    names = {}
+    for example in re.findall(r"```python\n(.*?)```", (ROOT / "docs/windows.md").read_text(), re.S):
+        exec(example, names)
+
+
 def test_the_example_reaches_the_true_mean(tmp_path):
     plot = tmp_path / "plot.png"
-    command = [sys.executable, ROOT / "examples/push_sum.py", "--peers", "4", "--plot", plot]
+    command = [sys.executable, ROOT / "examples/push_sum.py", "--peers", "3", "--plot", plot]
     output = subprocess.check_output(command, text=True, timeout=PATIENCE)
     assert float(re.search(r"largest error (\S+)", output)[1]) < 1e-9
     assert plot.stat().st_size > 0

@@ -6,6 +6,7 @@
 #include <array>
 
 #include "atoll/diloco.h"
+#include "atoll/window.h"
 #include "group/session.h"
 #include "kernels/device.h"
 #include "simulation/cluster.h"
@@ -58,6 +59,23 @@ void on_three_peers(const std::function<void(Group&, Host&)>& program) {
   for (int slot = 0; slot < 3; ++slot) cluster.start(slot, {}, program);
   cluster.run();
   EXPECT_TRUE(cluster.errors.empty()) << cluster.errors.begin()->second;
+}
+
+TEST(SimulatedStaging, WindowsReadAndWriteInTheStreamsOrder) {
+  on_three_peers([](Group& group, Host& host) {
+    for (const std::size_t size : {0, 100, 150'001}) {
+      const OnGpu x(host, ramp(size, 1 << group.rank()));
+      const OnGpu out(host, Values(size, -1));
+      Window window = group.window(x.view(), topology::full(), true);
+      window.put(x.view());
+      window.flush();
+      group.barrier();
+      window.update(x.view(), x.view(), {{{0, 1}, {1, 1}, {2, 1}}});
+      EXPECT_TRUE(x.get() == ramp(size, 7)) << size;
+      window.collect(out.view());
+      EXPECT_TRUE(out.get() == ramp(size, 7 - (1 << group.rank()))) << size;
+    }
+  });
 }
 
 TEST(SimulatedStaging, CollectivesReadAndWriteInTheStreamsOrder) {

@@ -1,4 +1,4 @@
-// Push-sum over windows, among peers that each go at their own pace.
+// Windows, among peers that each go at their own pace.
 
 #include <gtest/gtest.h>
 
@@ -163,6 +163,64 @@ TEST(SimulatedWindows, SurvivorsOfAKillAgree) {
       EXPECT_NEAR(estimate, peers.estimates.begin()->second, 1e-6) << slot;
       EXPECT_GE(estimate, 0);
       EXPECT_LE(estimate, peers.peers - 1);
+    }
+  });
+}
+
+// Counts, in `balance`, what it has accumulated and not collected.
+void use_at_random(Group& group, Host& host, std::size_t size, std::int64_t& balance) {
+  std::vector<std::int64_t> ones(size, 1);
+  std::vector<std::int64_t> taken(size);
+  const auto open = [&] { return group.window(std::span{ones}, topology::exponential(), true); };
+  Window sums = group.atomic(open);
+  Window latest = group.atomic(open);
+  const auto step = [&](std::int64_t choice) {
+    if (choice < 3) {
+      sums.accumulate(std::span{ones});
+      balance += std::ssize(sums.out_neighbors());
+    } else if (choice == 3) {
+      sums.collect(std::span{taken});
+      EXPECT_EQ(std::ranges::count(taken, taken[0]), size);
+      balance -= taken[0];
+    }
+    choice == 4 ? void(latest.get()) : latest.put(std::span{ones});
+    if (choice == 5) sums.flush();
+    if (!sums.lost().empty()) group.heal();
+  };
+  for (int i = 0; i < 20; ++i) {
+    try {
+      step(host.world().between(0, 5));
+    } catch (const Removed&) {
+      group.heal();
+    }
+    Cluster::compute(group, host, host.world().between(0ms, 100ms));
+  }
+  latest.close();
+  group.atomic([&] {
+    sums.flush();
+    group.barrier();
+  });
+  sums.collect(std::span{taken});
+  balance -= taken[0];
+}
+
+TEST(SimulatedWindows, UnderAnyFaultNoCallHangsAndNothingLandsTwice) {
+  for_each_seed(40, [](std::uint64_t seed) {
+    const int peers = 2 + static_cast<int>(seed % 4);
+    Cluster cluster(seed, peers);
+    const std::size_t size = seed % 16 == 0 ? 17'000 : 3;
+    cluster.world.window = std::max<std::size_t>(cluster.world.window, 256 << 10);
+    std::int64_t balance = 0;
+    for (int slot = 0; slot < peers; ++slot) {
+      cluster.start(slot, {},
+                    [&](Group& group, Host& host) { use_at_random(group, host, size, balance); });
+    }
+    cluster.inject_faults(3, 60 * peers * peers);
+    cluster.run();
+    EXPECT_GE(balance, 0);
+    EXPECT_TRUE(balance == 0 || !cluster.victims.empty()) << balance;
+    for (const auto& [slot, error] : cluster.errors) {
+      EXPECT_TRUE(cluster.victims.contains(slot)) << "slot " << slot << ": " << error;
     }
   });
 }
