@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 from atoll import _core, _messages
 from atoll._arrays import Framework, Lane, framework_of
 from atoll._core import Kind, Neighbors
-from atoll._tree import BRANCHES, flatten, rebuild
+from atoll._tree import BRANCHES, rebuild, unfold
 from atoll.errors import Error
 
 T = TypeVar("T")
@@ -60,9 +60,7 @@ class Operands:
         self.tree = x
         self.made: list[Any] | None = None
         if isinstance(x, BRANCHES):
-            named = list(flatten(x, ""))
-            self.form = " ".join(path for path, _ in named)
-            self.leaves = [leaf for _, leaf in named]
+            self.form, self.leaves = unfold(x)
             self.frameworks = [framework_of(leaf) for leaf in self.leaves]
             self.dense = [f.dense(a) for f, a in zip(self.frameworks, self.leaves, strict=True)]
         else:
@@ -114,10 +112,9 @@ class Operands:
         if out is self.tree:
             leaves = self.leaves
         elif isinstance(self.tree, BRANCHES):
-            named = list(flatten(out, ""))
-            if " ".join(path for path, _ in named) != self.form:
+            form, leaves = unfold(out)
+            if form != self.form:
                 raise ValueError("out must have the same lists and keys as the input")
-            leaves = [leaf for _, leaf in named]
         for index, leaf in enumerate(leaves):
             self.frameworks[index].check_out(leaf, self.leaves[index])
         return self if out is self.tree else Operands(out)

@@ -1,5 +1,7 @@
 """Arrays in nested lists, tuples and dicts."""
 
+import functools
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -18,8 +20,43 @@ def flatten(tree: Any, path: str = "params") -> Iterator[tuple[str, Any]]:
         yield path, tree
 
 
+def unfold(tree: Any) -> tuple[str, list[Any]]:
+    """The leaves' paths as one text, and the leaves."""
+    if is_flat(tree):
+        if type(tree) is list:
+            return _form_of_list(len(tree)), tree.copy()
+        form, keys = _form_of_dict(tuple(tree))
+        return form, [tree[key] for key in keys]
+    named = list(flatten(tree, ""))
+    return " ".join(path for path, _ in named), [leaf for _, leaf in named]
+
+
+def is_flat(tree: Any) -> bool:
+    """Whether it is a list of leaves, or a dict of them by name, which need no walk."""
+    if isinstance(tree, dict) and set(map(type, tree)) == {str}:
+        kinds = set(map(type, tree.values()))
+    elif type(tree) is list:
+        kinds = set(map(type, tree))
+    else:
+        return False
+    return not any(issubclass(kind, (*BRANCHES, type(None))) for kind in kinds)
+
+
+@functools.lru_cache(32)
+def _form_of_list(length: int) -> str:
+    return " ".join(path for path, _ in flatten([0] * length, ""))
+
+
+@functools.lru_cache(32)
+def _form_of_dict(keys: tuple[str, ...]) -> tuple[str, tuple[str, ...]]:
+    paths, ordered = zip(*flatten({key: key for key in keys}, ""), strict=True)
+    return " ".join(paths), ordered
+
+
 def rebuild(tree: Any, leaves: Iterator[Any]) -> Any:
     """A tree of the same form, with other leaves in the order of `flatten`."""
+    if type(tree) is list and is_flat(tree):
+        return list(itertools.islice(leaves, len(tree)))
     if isinstance(tree, dict):
         copy = tree.copy()
         for key in sorted(tree, key=repr):

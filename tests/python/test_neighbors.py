@@ -290,3 +290,14 @@ def test_the_manual_s_examples_run():
     blocks = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)
     assert len(blocks) >= 3
     atoll.spawn(lambda group: exec("\n".join(blocks), {}), 4)
+
+
+def test_flat_lists_and_dicts_match_the_same_trees_in_another_order_or_type():
+    def peer(group):
+        x = float(group.rank)
+        named = {"b": x, "a": 10 * x} if group.rank else {"a": 10 * x, "c": None, "b": x}
+        mixed = group.neighbor_allreduce(named, RING)
+        listed = group.neighbor_allreduce([x, 10 * x] if group.rank else (x, 10 * x), RING)
+        return mixed["a"], mixed["b"], listed
+
+    assert atoll.spawn(peer, 2) == [(5, 0.5, (0.5, 5)), (5, 0.5, [0.5, 5])]
