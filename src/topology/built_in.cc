@@ -8,7 +8,9 @@
 namespace libatoll::topology {
 namespace {
 
-int floor_log2(int number) { return std::bit_width(static_cast<unsigned>(number)) - 1; }
+int floor_log2(int number) {
+  return static_cast<int>(std::bit_width(static_cast<unsigned>(number))) - 1;
+}
 
 // Each rank takes equal shares from itself and from those that are some distances before it.
 class Circulant : public Graph {
