@@ -27,7 +27,8 @@ using Factors = std::vector<std::pair<Neighbor*, double>>;
 enum class Way { in, out };
 
 template <class Row>
-std::vector<Row> gather(Group& group, Row own, std::string form, const CallOptions& options) {
+std::vector<Row> gather(Group& group, Row own, const std::string& form,
+                        const CallOptions& options) {
   std::vector<Row> rows;
   group.call({.kind = Call::Kind::allgather,
               .in = {{&own, DType::uint8, {1, sizeof(Row)}}},
@@ -36,7 +37,7 @@ std::vector<Row> gather(Group& group, Row own, std::string form, const CallOptio
                     rows.resize(arrival.arrays[0].shape[0]);
                     arrival.arrays[0].data = rows.data();
                   },
-              .form = std::move(form),
+              .form = form,
               .options = options});
   return rows;
 }

@@ -211,9 +211,13 @@ TEST(SimulatedWindows, UnderAnyFaultNoCallHangsAndNothingLandsTwice) {
     const std::size_t size = seed % 16 == 0 ? 17'000 : 3;
     cluster.world.window = std::max<std::size_t>(cluster.world.window, 256 << 10);
     std::int64_t balance = 0;
+    std::uint64_t first_view = 0;
     for (int slot = 0; slot < peers; ++slot) {
-      cluster.start(slot, {},
-                    [&](Group& group, Host& host) { use_at_random(group, host, size, balance); });
+      cluster.start(slot, {}, [&](Group& group, Host& host) {
+        // One that was lost while it connected comes too late to open the windows.
+        if (first_view == 0) first_view = group.session().view().epoch;
+        if (group.session().view().epoch == first_view) use_at_random(group, host, size, balance);
+      });
     }
     cluster.inject_faults(3, 60 * peers * peers);
     cluster.run();
