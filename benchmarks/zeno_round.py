@@ -45,9 +45,8 @@ CASES = [
     Case(4096, 6, 512),
     Case(4096, 6, 64),
     Case(512, 4, 2048, guests=4),
-    Case(2048, 6, 512, guests=4),
     Case(2048, 6, 64, guests=4),
-    Case(512, 4, 2048, guests=99),
+    Case(512, 4, 512, guests=99),
 ]
 
 
@@ -109,7 +108,7 @@ def await_uploads() -> None:
     while True:
         before = time.process_time()
         time.sleep(0.3)
-        if time.process_time() - before < 0.005:
+        if time.process_time() - before < 0.02:
             return
 
 
