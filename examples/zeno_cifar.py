@@ -28,6 +28,9 @@ import atoll.torch
 from atoll import faults, robust
 
 WORKERS, BATCH, RATE, SIDE, POINTS = 20, 100, 0.1, 16, 10
+# If Zeno dropped only as many as are faulty, one of those would get in whenever it scored above
+# the worst honest update.
+DROP = 18
 FAULTS = ["sign flips", "label flips"]
 RULES = ["Mean", "Median", "Krum", "Zeno, batch 4", "Zeno, batch 100"]
 HONEST = "Honest workers alone"
@@ -86,14 +89,18 @@ def loss(model: nn.Module, batch: Images) -> Tensor:
 
 def network() -> nn.Module:
     torch.manual_seed(0)
-    first, second = nn.Conv2d(3, 16, 4, stride=2), nn.Conv2d(16, 32, 3, stride=2)
-    return nn.Sequential(first, nn.ReLU(), second, nn.ReLU(), nn.Flatten(), nn.Linear(288, 10))
+    layers: list[nn.Module] = []
+    for inputs, outputs, side in (3, 16, 4), (16, 32, 3):
+        # With no running statistics, Zeno scores the very function that the gradients are of.
+        norm = nn.BatchNorm2d(outputs, affine=False, track_running_stats=False)
+        layers += [nn.Conv2d(inputs, outputs, side, stride=2), norm, nn.ReLU()]
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(288, 10))
 
 
 def make_rule(case: Case, train: Images) -> robust.Rule:
     if case.rule.startswith("Zeno"):
         data = batches(train, int(case.rule.split()[-1]), seed=WORKERS)
-        return robust.Zeno(loss, data, drop=case.faulty)
+        return robust.Zeno(loss, data, drop=max(DROP, case.faulty))
     if case.rule == "Krum":  # It cannot be told of more than 8 among 20.
         return robust.Krum(min(case.faulty, (WORKERS - 3) // 2))
     return robust.Median() if case.rule == "Median" else robust.Mean()
@@ -111,7 +118,7 @@ def run_case(case: Case, train: Images, test: Images, steps: int) -> list[float]
             right = models[0](test[0]).argmax(1) == test[1]
             accuracies.extend([right.float().mean().item()] * missing)
 
-    def worker(group: atoll.Group) -> None:
+    def worker(group: atoll.Group) -> bool:
         model, fault = models[group.slot], case.fault if group.slot >= honest else None
         # All who flip signs send one and the same gradient.
         data = batches(train, BATCH, seed=honest if fault == "sign flips" else group.slot)
@@ -130,9 +137,11 @@ def run_case(case: Case, train: Images, test: Images, steps: int) -> list[float]
                 optimizer.zero_grad()
                 if group.slot == 0:
                     measure((step + 1) * POINTS // steps)
+        return run.finished
 
     try:
-        atoll.spawn(worker, len(models))
+        if not all(atoll.spawn(worker, len(models))):  # SIGTERM ends a run's loop early.
+            raise SystemExit("interrupted; the same command goes on from this case")
     except atoll.Error as error:  # A run that has diverged stays where it stopped.
         print(f"  stopped: {error}")
     measure(POINTS)
@@ -154,7 +163,7 @@ def report(results: dict[Case, list[float]], steps: int, out: Path) -> None:
         axes.set(title=f"{faulty} of {WORKERS}: {fault}", xlabel="Step")
     all_axes[0].set(ylabel="Test accuracy (%)")
     legend = all_axes[0].get_legend_handles_labels()
-    figure.legend(*legend, loc="outside lower center", ncols=len(rules), frameon=False)
+    figure.legend(*legend, loc="outside lower center", ncols=3 * len(panels) // 2, frameon=False)
     figure.savefig(out / "zeno-cifar.png", dpi=90)
 
 
@@ -162,7 +171,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--out", type=Path, default=Path("zeno-cifar"))
-    parser.add_argument("--steps", type=int, default=400)
+    parser.add_argument("--steps", type=int, default=150)
     parser.add_argument("--faulty", type=int, nargs="+", default=[8, 12], choices=range(1, WORKERS))
     parser.add_argument("--faults", nargs="+", default=FAULTS, choices=FAULTS)
     parser.add_argument("--rules", nargs="+", default=RULES, choices=RULES)
