@@ -93,6 +93,7 @@ def test_weights_choose_neighbors_and_the_rest_goes_to_self():
             group.barrier()
             window.get()
             assert window.read(after) == 2 * 10**me - 8
+            group.barrier()
 
     atoll.spawn(peer, 3)
 
@@ -147,9 +148,9 @@ def test_peers_that_open_different_windows_all_hear_of_it_and_go_on():
         with pytest.raises(ValueError, match="2 peers"):
             group.window(x, topology.from_matrix(full().matrix(2)))
         with group.window(x, ring()) as window:
-            return len(window.get())
+            return group.allreduce(len(window.get()))
 
-    assert atoll.spawn(peer, 3) == [2] * 3
+    assert atoll.spawn(peer, 3) == [6] * 3
 
 
 def test_a_wrong_call_says_why_and_changes_nothing():
