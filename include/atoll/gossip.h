@@ -15,7 +15,7 @@ class Gossip;
 /// With x a peer's parameters, u what its optimizer has added to them since the last exchange, and
 /// W the topology's weights:
 enum class GossipMethod : std::uint8_t {
-  /// x = Wx + u. The exchange runs beside the steps.
+  /// x = Wx + u. The exchange runs beside the steps. With sync_every over 1, W is (I + W) / 2.
   adapt_while_combine,
   /// x = W(x + u).
   adapt_then_combine,
@@ -38,7 +38,8 @@ struct GossipOptions {
   /// Doubly stochastic, unless the method is push_sum. Exact diffusion and gradient tracking need a
   /// symmetric one. One of a fixed size goes by the peers' slots.
   topology::Topology topology = topology::one_peer();
-  GossipMethod method = GossipMethod::adapt_while_combine;
+  /// By default adapt_while_combine, or adapt_then_combine if sync_every is over 1.
+  std::optional<GossipMethod> method;
   /// Steps between exchanges. By default 1, and 100 for diloco.
   std::optional<std::int64_t> sync_every;
   /// Steps between means over all peers.

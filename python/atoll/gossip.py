@@ -39,7 +39,7 @@ class GossipRun(Run):
         self,
         *,
         topology: Topology | None,
-        method: Method,
+        method: Method | None,
         sync_every: int | None,
         average_every: int | None,
         compression: Compression,
@@ -60,7 +60,7 @@ class GossipRun(Run):
             topology = one_peer()
         if not isinstance(topology, Topology):
             raise TypeError(f"topology must be one such as atoll.topology.ring(), not {topology!r}")
-        if not isinstance(method, str):
+        if not isinstance(method, str | None):
             raise TypeError(f"method must be a name, such as 'push-sum', not {method!r}")
         settings = (
             topology._core,
@@ -100,7 +100,7 @@ class Gossip(ArrayRun, GossipRun):
         params: Any,
         *,
         topology: Topology | None = None,
-        method: Method = "adapt-while-combine",
+        method: Method | None = None,
         sync_every: int | None = None,
         average_every: int | None = None,
         compression: Compression = "none",

@@ -204,19 +204,21 @@ void bind_gossip(nb::module_& module) {
       .def(
           "__init__",
           [](WrappedGossip* run, const Group& group, const topology::Topology& topology,
-             std::string_view method, Steps sync_every, Steps average_every,
+             std::optional<std::string_view> method, Steps sync_every, Steps average_every,
              std::string_view compression, std::optional<double> outer_lr,
              std::optional<double> outer_momentum, Steps outer_warmup, std::optional<int> quorum,
              bool limited, std::optional<double> grace) {
             const bool is_given = !limited || grace;
             new (run) WrappedGossip(
-                group, {topology, parse_gossip_method(method), sync_every, average_every,
-                        parse_compression(compression), outer_lr, outer_momentum, outer_warmup,
-                        quorum, is_given ? std::optional(grace_of(limited, grace)) : std::nullopt});
+                group,
+                {topology, method ? std::optional(parse_gossip_method(*method)) : std::nullopt,
+                 sync_every, average_every, parse_compression(compression), outer_lr,
+                 outer_momentum, outer_warmup, quorum,
+                 is_given ? std::optional(grace_of(limited, grace)) : std::nullopt});
           },
-          "group"_a, "topology"_a, "method"_a, "sync_every"_a.none(), "average_every"_a.none(),
-          "compression"_a, "outer_lr"_a.none(), "outer_momentum"_a.none(), "outer_warmup"_a.none(),
-          "quorum"_a.none(), "limited"_a, "grace"_a.none())
+          "group"_a, "topology"_a, "method"_a.none(), "sync_every"_a.none(),
+          "average_every"_a.none(), "compression"_a, "outer_lr"_a.none(), "outer_momentum"_a.none(),
+          "outer_warmup"_a.none(), "quorum"_a.none(), "limited"_a, "grace"_a.none())
       .def("step", on_run(&Gossip::step), Unlocked())
       .def_prop_ro("last_exchange", on_run(&Gossip::last_exchange))
       .def("fingerprint", on_run(&Gossip::fingerprint));

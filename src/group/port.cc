@@ -42,6 +42,11 @@ const net::Header* Port::front() {
 
 void Port::release() { aside_.empty() ? link_->release() : aside_.pop_front(); }
 
+bool Port::holds_collective(coordinator::Epoch view) const {
+  return !aside_.empty() && aside_.back().header().kind == net::Kind::collective &&
+         aside_.back().header().epoch >= view;
+}
+
 bool Port::deliver(coordinator::Epoch view, bool dig) {
   const std::byte* payload = nullptr;
   while (const net::Header* header = link_->peek(&payload)) {

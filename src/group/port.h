@@ -28,6 +28,8 @@ class Port {
   /// are dropped if they are of collectives before `view`. With `dig` the rest are set aside, which
   /// moves what peek() gave.
   bool deliver(coordinator::Epoch view, bool dig);
+  /// Whether a frame of a collective of that view, or a later one, has been set aside.
+  bool holds_collective(coordinator::Epoch view) const;
 
  private:
   Mailbox& mailbox_;

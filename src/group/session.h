@@ -187,6 +187,8 @@ class Session {
   /// Throws PeerLost if a peer will send no more than the `received` messages. For a caller that is
   /// `blocked`, also throws Mismatch if that peer waits for it first.
   void check_sender(coordinator::PeerId id, std::uint64_t received, bool blocked) const;
+  /// Whether that peer is known to wait in a request, such as an atomic block.
+  bool has_entered(coordinator::PeerId id) const;
   /// Throws PeerLost if this peer is known to have left.
   void check_present(coordinator::PeerId id) const;
   const std::vector<coordinator::Halt>& halts() const { return halts_; }

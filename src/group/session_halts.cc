@@ -98,6 +98,11 @@ void Session::check_sender(PeerId id, std::uint64_t received, bool blocked) cons
   }
 }
 
+bool Session::has_entered(PeerId id) const {
+  return std::ranges::any_of(
+      halts_, [id](const Halt& halt) { return halt.peer == id && halt.cause == Cause::entered; });
+}
+
 void Session::check_present(PeerId id) const {
   for (const Halt& halt : halts_) {
     if (halt.peer == id && halt.cause <= Cause::left) throw_lost({&halt});

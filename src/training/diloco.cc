@@ -264,6 +264,10 @@ class DiLoCo::Trainer final : public training::Sharer {
 
   bool is_short() const override { return steps_ < options_.sync_every; }
 
+  std::string fate_of_steps() const override {
+    return fmt::format("its {} steps for that round are dropped", steps_);
+  }
+
   void committed(const Commit& commit) override {
     follower_.reset();
     if (host_ && commit.counted) host_->note(record_);

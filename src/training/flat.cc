@@ -1,6 +1,7 @@
 #include "training/flat.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "kernels/convert.h"
 #include "kernels/device.h"
@@ -48,6 +49,23 @@ void Flat::write(std::size_t chunk, const float* values) const {
     kernels::convert(DType::float32, reinterpret_cast<const std::byte*>(values + at), part.dtype,
                      staged ? staging_.data() : part.data, part.count);
     if (staged) kernels::copy(layout_.place(), part.data, staging_.data(), part.bytes());
+  });
+}
+
+void Flat::write_over(std::size_t chunk, const float* values) const {
+  for_each_part(chunk, [&](const Segment& part, std::size_t at) {
+    if (part.dtype != DType::float64) {
+      return kernels::convert(DType::float32, reinterpret_cast<const std::byte*>(values + at),
+                              part.dtype, part.data, part.count);
+    }
+    for (std::size_t i = 0; i < part.count; ++i) {
+      const auto old = kernels::read<double>(part.data, i);
+      const double tail = old - static_cast<float>(old);
+      const double value = values[at + i];
+      // After a long move, the tail is of another size than the value, and only noise.
+      kernels::write(std::abs(tail) <= std::abs(value) * 0x1p-23 ? value + tail : value, part.data,
+                     i);
+    }
   });
 }
 

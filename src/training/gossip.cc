@@ -24,8 +24,14 @@ constexpr std::array<std::string_view, 6> kGossipMethods{
 // A round that can wait is proposed for at most so many steps ahead, or one exchange.
 constexpr std::int64_t kMostNotice = 256;
 
+struct GaveUp : Error {
+  GaveUp() : Error("this peer got SIGTERM, and the others did not come to its round") {}
+};
+
 // Fills in every default.
 GossipOptions completed(GossipOptions o) {
+  o.method = o.method.value_or(o.sync_every > 1 ? GossipMethod::adapt_then_combine
+                                                : GossipMethod::adapt_while_combine);
   const DiLoCoOptions usual;
   const bool outer = o.method == GossipMethod::diloco;
   const bool waits = o.method != GossipMethod::push_sum;
@@ -95,22 +101,29 @@ class Gossip::Peer final : public training::Sharer {
     exchanged_ = false;
     try {
       if (is_wanted && !meets) propose_round();
-      if (exchanges && !meets) meets = !exchange();
-    } catch (const Removed&) {
-      meets = true;
+      if (!meets && circle_->has_lapsed()) {
+        const Session::Turn turn(session_);
+        meets = circle_->ends_lapse();
+      } else if (!meets && exchanges && !exchange()) {
+        meets = must_meet() && !training::Termination::requested();
+      }
     } catch (...) {
-      abandon();
-      throw;
+      // The round finds the way back in, or else saves.
+      meets = session_.is_out() && !session_.closed();
+      if (!meets) {
+        abandon();
+        throw;
+      }
     }
     summons_ = meets;
-    if (meets || averages) round(false);
+    if (meets || averages) unless_terminated([this] { round(false); });
     heed_termination();
   }
 
   void finish() override {
     summons_ = !finished_;
     exchanged_ = true;
-    Sharer::finish();
+    unless_terminated([this] { Sharer::finish(); });
     circle_.reset();
   }
 
@@ -137,15 +150,15 @@ class Gossip::Peer final : public training::Sharer {
                       graph.size() - 1, session_.self().slot));
     }
     const int peers = graph.size() > 0 ? graph.size() : session_.everyone()->size.load();
-    training::check_graph(graph, options_.method, peers);
+    training::check_graph(graph, *options_.method, peers);
     if (graph.size() == 0 && !graph.description().starts_with("from_"))
-      training::check_graph(graph, options_.method, 5);
+      training::check_graph(graph, *options_.method, 5);
   }
 
   Spec spec() const override {
     const auto& every = options_.average_every;
     Spec spec{{"the strategy", "Gossip"},
-              {"method", std::string(to_string(options_.method))},
+              {"method", std::string(to_string(*options_.method))},
               {"topology", options_.topology.description()},
               {"sync_every", fmt::to_string(*options_.sync_every)},
               {"average_every", every ? fmt::to_string(*every) : "none"},
@@ -178,7 +191,9 @@ class Gossip::Peer final : public training::Sharer {
     const net::Duration start = session_.env().now();
     const Session::Turn turn(session_);
     const ScopedValue calling(in_callback_, true);
-    std::optional<Round> done = circle_->exchange([this] { return must_meet(); });
+    std::optional<Round> done =
+        circle_->exchange([this] { return must_meet() || training::Termination::requested(); });
+    if (!done && training::Termination::requested()) circle_->post().propose(steps_);
     if (!done) return false;
     done->step = step_count();
     done->seconds = net::seconds(session_.env().now() - start);
@@ -186,6 +201,41 @@ class Gossip::Peer final : public training::Sharer {
     const std::lock_guard lock(exchange_mutex_);
     last_exchange_ = std::move(done);
     return exchanged_ = true;
+  }
+
+  template <class Action>
+  void unless_terminated(Action action) {
+    try {
+      action();
+    } catch (const GaveUp&) {
+      if (!has_loop_) training::Termination::conclude();
+    }
+  }
+
+  // After SIGTERM it waits only a while for the others to come. They have most of its work.
+  Result persist(Report& report) override {
+    const std::function<void()>& outer = *session_.bounds.check;
+    const double patience = report.has_work ? session_.self().silence : 0;
+    const std::function<void()> check = [&, since = session_.env().now()]() mutable {
+      outer();
+      const net::Duration now = session_.env().now();
+      if (!training::Termination::requested() || attempted_ || state_ != State::member) since = now;
+      if (net::seconds(now - since) > std::max(patience, 1.0)) throw GaveUp();
+    };
+    const ScopedValue bounded(session_.bounds.check, &check);
+    attempted_ = false;
+    return Sharer::persist(report);
+  }
+
+  // With steps since the last round, the next has failed, and this peer's model is all there is. In
+  // a generation of its own, it cannot pass for what the others may have committed.
+  void save(bool last) override {
+    if (steps_ > 0 && saver_.has_folder()) {
+      model_->locate();
+      model_->capture();
+      holds_ = {holds_.run, holds_.generation + 1, holds_.round + 1, step_count(), cursor_};
+    }
+    Sharer::save(last);
   }
 
   // A peer that ends early waits for the final model, unless it was stopped.
@@ -237,6 +287,7 @@ class Gossip::Peer final : public training::Sharer {
 
   Ballot attempt(Wire& wire, const Begin& asked) override {
     const ScopedValue calling(in_callback_, true);
+    attempted_ = true;
     Begin begin = asked;
     const std::vector<std::uint64_t> counts = compare_notes(wire);
     if (!in_step()) {
@@ -252,7 +303,8 @@ class Gossip::Peer final : public training::Sharer {
     return model_->attempt(wire, begin, {}, &guard);
   }
 
-  bool is_short() const override { return true; }
+  bool is_short() const override { return !in_step(); }
+  std::string fate_of_steps() const override { return "it goes on from the others' mean"; }
   bool wants_checkpoint() const override { return saves_; }
 
   void committed(const Commit& commit) override {
@@ -270,6 +322,7 @@ class Gossip::Peer final : public training::Sharer {
   bool exchanged_ = false;                  // All that this step needed.
   bool summons_ = false;                    // The round is not one that all come to by themselves.
   bool saves_ = false;
+  bool attempted_ = false;  // The round that it is in.
   mutable std::mutex exchange_mutex_;
   std::optional<Round> last_exchange_;
 };

@@ -14,6 +14,13 @@ namespace {
 // Push-sum divides an update by the peer's weight, so this bounds the size of a step.
 constexpr double kLeastWeight = 0.5;
 constexpr double kLeastShare = 1.0 / 64;
+// A neighbor that has not taken a share for so many exchanges is left out of the graph until it
+// does.
+constexpr std::int64_t kExchangesUntilAsleep = 16;
+constexpr net::Duration kTimeUntilLapse = std::chrono::milliseconds(300);
+// After so many, the round comes anyway, and a peer that still waits in its collective gets
+// Mismatch.
+constexpr int kMostLapsedSteps = 64;
 constexpr int kMostBarrenExchanges = 10;
 constexpr const char* kDropped = "its update holds NaN or infinity, or is too large";
 
@@ -70,6 +77,10 @@ void Circle::open(const coordinator::Commit& commit, std::int64_t exchanges) {
       !std::ranges::all_of(peers_, [this](PeerId id) { return members_.contains(id); })) {
     peers_.clear();
   }
+  lineup_ = peers_;
+  pushed_at_.clear();
+  has_sleepers_ = false;
+  lapsed_steps_ = 0;
   post_.open(commit.epoch, peers_);
   exchanges_ = exchanges;
   weight_ = 1;
@@ -81,7 +92,7 @@ void Circle::open(const coordinator::Commit& commit, std::int64_t exchanges) {
   model_.tensors().written();
   if (peers_.empty()) return;
   draw_graph();
-  check_graph(graph_, options_.method, static_cast<int>(peers_.size()));
+  check_graph(graph_, *options_.method, static_cast<int>(peers_.size()));
   if (overlaps()) tell(neighbors());
 }
 
@@ -102,7 +113,8 @@ void Circle::transform() {
 
 void Circle::prepare(bool outer_step) {
   const std::shared_ptr<Rumor> next = post_.blank();
-  if (!mixer_.prepare({1 / weight_, outer_step}, *next)) {
+  const double scale = 1 / std::max(weight_, has_sleepers_ ? 1 : kLeastWeight);
+  if (!mixer_.prepare({scale, outer_step}, *next)) {
     mixer_.drop_update(*own_);
     repair();
     if (!mixer_.prepare({}, *next)) throw Error("the parameters are too large to be mixed");
@@ -115,35 +127,80 @@ void Circle::tell(const topology::Neighborhood& neighbors) {
   for (const topology::Edge& edge : neighbors.out) post_.send(peers_[edge.rank], {own_});
 }
 
+// It is then in a call that this peer makes only after the exchange, as when it has skipped a step.
+bool Circle::waits_elsewhere(PeerId id) {
+  const Port* const port = session_.port(id);
+  return !post_.is_arriving(id) && port != nullptr && port->holds_collective(session_.view().epoch);
+}
+
+bool Circle::ends_lapse() {
+  prepared_ = false;
+  return std::cmp_greater(session_.position().sequence, post_.lapsed_until()) ||
+         ++lapsed_steps_ > kMostLapsedSteps;
+}
+
 // It also waits for a neighbor that has fallen behind, whose rumors would pile up here.
 bool Circle::listen(const topology::Neighborhood& neighbors, const std::function<bool()>& gives_way,
                     Heard& heard) {
-  std::vector<std::string_view> awaited;
+  std::vector<PeerId> awaited;
+  net::Duration since = session_.env().now();
+  const auto is_stuck = [&] {
+    const auto elsewhere = [this](PeerId id) { return waits_elsewhere(id); };
+    const auto entered = [this](PeerId id) {
+      return !post_.has_closed(id) && session_.has_entered(id);
+    };
+    if (std::ranges::none_of(awaited, elsewhere) && std::ranges::none_of(peers_, entered))
+      since = session_.env().now();
+    return session_.env().now() - since > kTimeUntilLapse;
+  };
   session_.drive(
       [&] {
         awaited.clear();
         for (const topology::Edge& edge : neighbors.in) {
-          if (!post_.has(peers_[edge.rank])) awaited.push_back(members_.at(peers_[edge.rank]).name);
+          if (!post_.has(peers_[edge.rank])) awaited.push_back(peers_[edge.rank]);
         }
         for (const topology::Edge& edge : neighbors.out) {
-          if (post_.unsent(peers_[edge.rank]) > 1)
-            awaited.push_back(members_.at(peers_[edge.rank]).name);
+          if (post_.unsent(peers_[edge.rank]) > 1) awaited.push_back(peers_[edge.rank]);
         }
-        return awaited.empty() || gives_way() ? Session::Progress::done : Session::Progress::none;
+        if (awaited.empty() || gives_way() || has_lapsed()) return Session::Progress::done;
+        if (!is_stuck()) return Session::Progress::none;
+        post_.lapse(static_cast<std::int64_t>(session_.position().sequence));
+        return Session::Progress::done;
       },
-      [&] { return fmt::format("its neighbors {}", fmt::join(awaited, ", ")); });
+      [&] {
+        std::vector<std::string_view> names(awaited.size());
+        std::ranges::transform(awaited, names.begin(), [this](PeerId id) {
+          return std::string_view(members_.at(id).name);
+        });
+        return fmt::format("its neighbors {}", fmt::join(names, ", "));
+      });
   if (!awaited.empty()) return false;
+  // Many steps may have made up a difference by themselves, and the whole of it would overshoot.
+  const double damping = overlaps() && *options_.sync_every > 1 ? 0.5 : 1;
   for (const topology::Edge& edge : neighbors.in) {
     heard.from.push_back(peers_[edge.rank]);
-    heard.voices.push_back({post_.take(peers_[edge.rank]).rumor, edge.weight});
+    heard.voices.push_back({post_.take(peers_[edge.rank]).rumor, damping * edge.weight});
   }
   return true;
 }
 
+void Circle::find_awake() {
+  std::vector<PeerId> awake;
+  has_sleepers_ = false;
+  for (const PeerId id : lineup_) {
+    const auto pushed = pushed_at_.find(id);
+    const bool sleeps = pushed != pushed_at_.end() && post_.untaken(id) > 0 &&
+                        exchanges_ - pushed->second > kExchangesUntilAsleep;
+    has_sleepers_ |= sleeps;
+    if (!sleeps && !post_.has_closed(id)) awake.push_back(id);
+  }
+  if (std::exchange(peers_, awake) != awake) draw_graph();
+}
+
 // Any shares keep the sum, so peers need not agree on the graph, and a neighbor that has yet to
-// take its last share is passed over.
+// take its last share is passed over. Sleepers keep weight from the rest, who must mix with less.
 void Circle::push() {
-  if (std::erase_if(peers_, [this](PeerId id) { return post_.has_closed(id); }) > 0) draw_graph();
+  find_awake();
   topology::Neighborhood around = neighbors();
   double column = around.self;
   for (const topology::Edge& edge : around.out) column += edge.weight;
@@ -151,7 +208,7 @@ void Circle::push() {
                 [this](const auto& edge) { return post_.untaken(peers_[edge.rank]) > 0; });
   double wanted = 0;
   for (const topology::Edge& edge : around.out) wanted += weight_ * edge.weight / column;
-  const double given = std::min(wanted, weight_ - kLeastWeight);
+  const double given = std::min(wanted, weight_ - kLeastWeight / (has_sleepers_ ? 2 : 1));
   if (given < std::min(wanted, kLeastShare) || given <= 0) return;
   const double scale = weight_ / column * given / wanted;
   for (const topology::Edge& edge : around.out) {
@@ -159,6 +216,7 @@ void Circle::push() {
     if (share == 0) continue;
     post_.send(peers_[edge.rank], {own_, share});
     weight_ -= share;
+    pushed_at_[peers_[edge.rank]] = exchanges_;
   }
 }
 
@@ -222,7 +280,7 @@ void Circle::watch_for_divergence(const Heard& heard) {
   const auto is_idle = [](const Mixer::Voice& voice) { return voice.rumor->idle; };
   if (!idle_ || !std::ranges::all_of(heard.voices, is_idle)) {
     barren_exchanges_ = 0;
-  } else if ((!heard.voices.empty() || peers_.size() == 1) &&
+  } else if ((!heard.voices.empty() || size() == 1) &&
              ++barren_exchanges_ >= kMostBarrenExchanges) {
     throw Error(fmt::format("{} exchanges in a row had no usable update ({}: {})",
                             barren_exchanges_, session_.self().name, kDropped));
@@ -233,6 +291,11 @@ std::optional<Round> Circle::exchange(const std::function<bool()>& gives_way) {
   post_.resume();
   locate();
   transform();
+  // A compressed rumor is too coarse to go back to, so the start must outlive a bad update.
+  if (overlaps() && options_.compression != Compression::none && !mixer_.is_sound()) {
+    mixer_.drop_update(*own_);
+    repair();
+  }
   if (!overlaps())
     prepare(options_.method == GossipMethod::diloco && exchanges_ >= *options_.outer_warmup);
   prepared_ = true;
@@ -270,7 +333,7 @@ void Circle::close(std::int64_t step) {
   prepared_ = true;
   model_.mend_buffers();
   model_.tensors().written();
-  peers_.clear();
+  lineup_.clear();
 }
 
 double Circle::drain(Wire& wire, std::span<const std::uint64_t> counts) {

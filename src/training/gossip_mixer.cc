@@ -38,7 +38,8 @@ class Mixer::Part {
         count_(form_.count(chunk)),
         scratch_(scratch),
         start_(floats_of(mixer.start_)),
-        state_(floats_of(mixer.state_)) {}
+        state_(floats_of(mixer.state_)),
+        rest_(floats_of(mixer.rest_)) {}
 
   float* start() const { return start_ + form_.first(chunk_); }
   float* state() const { return state_ + form_.first(chunk_); }
@@ -61,12 +62,20 @@ class Mixer::Part {
 
   float* read(float* values) const {
     form_.read(chunk_, values);
+    if (rest_ != nullptr) add(values, {{rest(), nullptr, 1}}, values);
     return values;
   }
   /// The start is what the tensors made of the values.
   void write(const float* values, bool as_start) const {
-    form_.write(chunk_, values);
+    form_.write_over(chunk_, values);
+    if (rest_ != nullptr) {
+      form_.read(chunk_, rest());
+      add(nullptr, {{values, rest(), 1}}, rest());
+    }
     if (as_start && start_ != nullptr) read(start());
+  }
+  void clear_rest() const {
+    if (rest_ != nullptr) std::fill_n(rest(), count_, 0.0F);
   }
   void clear_state() const {
     if (state_ != nullptr) std::fill_n(state(), count_, 0.0F);
@@ -92,6 +101,7 @@ class Mixer::Part {
   }
 
  private:
+  float* rest() const { return rest_ + form_.first(chunk_); }
   bool is_plain() const { return form_.layout().codec() == Compression::none; }
   std::byte* wire(const Rumor& rumor, std::size_t array) const {
     return rumor.memory.data() + array * form_.layout().wire_bytes() + form_.offset(chunk_);
@@ -103,6 +113,7 @@ class Mixer::Part {
   std::vector<float>& scratch_;
   float* start_;
   float* state_;
+  float* rest_;
   std::vector<Difference> terms_;
 };
 
@@ -112,11 +123,15 @@ Mixer::Mixer(std::span<const TensorView> tensors, const GossipOptions& options, 
   if (layout.chunks() == 0) throw std::invalid_argument("the model has nothing to train");
   scratch_.assign(std::min(pool.size(), (layout.chunks() + 3) / 4),
                   std::vector<float>(4 * tensors_.count(0)));
-  const GossipMethod method = options.method;
+  const GossipMethod method = *options.method;
   if (method == exact_diffusion || method == gradient_tracking || method == diloco)
     state_.emplace(layout.array_bytes());
-  if (method == gradient_tracking || method == push_sum || method == diloco || options.transform)
+  if (method == gradient_tracking || method == push_sum || method == diloco || options.transform ||
+      options.compression != Compression::none) {
     keep_start();
+  }
+  if (std::ranges::any_of(layout.segments(), [](auto& one) { return size_of(one.dtype) < 4; }))
+    rest_.emplace(layout.array_bytes());
   if (layout.place().on_host()) return;
 
   pinned_ = kernels::allocate_pinned(layout.place(), layout.parameter_bytes());
@@ -168,6 +183,7 @@ bool Mixer::for_each_part(Visit visit) {
 void Mixer::restart(Rumor& own) {
   mirror(true);
   for_each_part([&](Part& part) {
+    part.clear_rest();
     part.put(part.read(part.room(&own, 0, 0)), own, 0);
     if (start_) part.read(part.start());
     if (options_.method != diloco) part.clear_state();
@@ -182,8 +198,14 @@ void Mixer::transform() {
   transform_update(options_.transform, tensors_, start);
 }
 
+bool Mixer::is_sound() {
+  mirror(true);
+  return for_each_part(
+      [](Part& part) { return part.add(part.read(part.spare(0)), {}, part.spare(0)); });
+}
+
 bool Mixer::prepare(const Shaping& shaping, Rumor& own) {
-  const GossipMethod method = options_.method;
+  const GossipMethod method = *options_.method;
   const auto lr = static_cast<float>(options_.outer_lr.value_or(1));
   const auto mu = static_cast<float>(options_.outer_momentum.value_or(0));
   const bool writes = shaping.outer_step || shaping.scale != 1;
@@ -217,7 +239,7 @@ bool Mixer::prepare(const Shaping& shaping, Rumor& own) {
 }
 
 bool Mixer::combine(const Rumor& own, std::span<const Voice> voices, Rumor* next) {
-  const GossipMethod method = options_.method;
+  const GossipMethod method = *options_.method;
   if (options_.compression != Compression::none) {
     for (std::vector<float>& room : scratch_)
       room.resize(std::max(room.size(), (3 + voices.size()) * tensors_.count(0)));

@@ -45,7 +45,10 @@ class Mixer {
   /// The second mixes, and may also write the result to the `next` rumor.
   bool combine(const Rumor& own, std::span<const Voice> voices, Rumor* next);
 
-  /// After prepare() has failed: drops the update. `last` is the rumor before it.
+  /// The same verdict, with nothing written.
+  bool is_sound();
+
+  /// After that or prepare() has failed: drops the update. `last` is the rumor before it.
   void drop_update(const Rumor& last);
   /// After combine() has: goes back to that rumor.
   void revert(const Rumor& own);
@@ -69,6 +72,7 @@ class Mixer {
   std::optional<Flat> mirror_;                // which are worked on here.
   std::optional<kernels::cpu::Pages> start_;  // The parameters after the last exchange.
   std::optional<kernels::cpu::Pages> state_;  // The correction, or the momentum.
+  std::optional<kernels::cpu::Pages> rest_;   // What 16-bit tensors could not hold.
   std::vector<std::vector<float>> scratch_;   // By thread.
 };
 

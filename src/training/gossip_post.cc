@@ -32,7 +32,7 @@ Post::~Post() {
 
 void Post::open(coordinator::Epoch epoch, std::span<const PeerId> peers) {
   epoch_ = epoch;
-  meeting_step_ = kNever;
+  meeting_step_ = lapsed_until_ = kNever;
   routes_.clear();
   for (const PeerId id : peers) {
     if (id != session_.self().id) routes_[id];
@@ -42,12 +42,18 @@ void Post::open(coordinator::Epoch epoch, std::span<const PeerId> peers) {
     take(from, frame.header(), frame.payload());
 }
 
-void Post::tell_all(Word word, std::int64_t step) {
-  meeting_step_ = std::min<std::int64_t>(meeting_step_, step);
-  for (auto& [id, route] : routes_) route.notes.emplace_back(word, step);
+void Post::heed(Word word, std::int64_t number) {
+  std::atomic<std::int64_t>& soonest = word == Word::lapse ? lapsed_until_ : meeting_step_;
+  soonest = std::min<std::int64_t>(soonest, number);
+}
+
+void Post::tell_all(Word word, std::int64_t number) {
+  heed(word, number);
+  for (auto& [id, route] : routes_) route.notes.emplace_back(word, number);
 }
 
 void Post::propose(std::int64_t step) { tell_all(Word::proposal, step); }
+void Post::lapse(std::int64_t collective) { tell_all(Word::lapse, collective); }
 void Post::close(std::int64_t step) { tell_all(Word::closing, step); }
 
 bool Post::has_closed(PeerId id) const { return routes_.contains(id) && routes_.at(id).closed; }
@@ -139,7 +145,7 @@ void Post::take(PeerId from, const net::Header& header, std::span<const std::byt
   if (word == Word::chunk) return take_chunk(from, header, payload);
   if (word == Word::receipt) return void(++route.receipts);
 
-  meeting_step_ = std::min<std::int64_t>(meeting_step_, static_cast<std::int64_t>(header.part));
+  heed(word, static_cast<std::int64_t>(header.part));
   if (word != Word::closing) return;
   route.closed = true;
   std::erase_if(route.outbox, [](const Delivery& one) { return one.share == 0; });

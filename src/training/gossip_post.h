@@ -23,7 +23,7 @@ struct Rumor {
 /// Carries rumors between the peers of a line-up, on whichever thread drives the session.
 ///
 /// A peer sends another at most two that it has not taken yet, so every frame can be read at once
-/// and memory is bounded. Only meeting_step() is for any thread.
+/// and memory is bounded. Only meeting_step() and lapsed_until() are for any thread.
 class Post final : private Errand {
  public:
   using PeerId = coordinator::PeerId;
@@ -52,6 +52,10 @@ class Post final : private Errand {
   /// The soonest that anyone has named.
   std::int64_t meeting_step() const { return meeting_step_; }
   bool has_closed(PeerId id) const;
+  /// Tells all that there are no exchanges until the group's collective of that number is over.
+  void lapse(std::int64_t collective);
+  /// That number, or kNever.
+  std::int64_t lapsed_until() const { return lapsed_until_; }
 
   /// Memory that nobody else holds.
   std::shared_ptr<Rumor> blank();
@@ -66,12 +70,13 @@ class Post final : private Errand {
   bool expects(PeerId from, std::uint64_t count) const;
   /// Whether a whole one waits.
   bool has(PeerId from) const;
+  bool is_arriving(PeerId from) const { return routes_.at(from).chunks_in > 0; }
   Delivery take(PeerId from);
 
   std::uint64_t take_bytes_sent() { return std::exchange(bytes_sent_, 0); }
 
  private:
-  enum class Word : std::uint8_t { chunk, receipt, proposal, closing };
+  enum class Word : std::uint8_t { chunk, receipt, proposal, closing, lapse };
   struct Route {
     std::deque<std::pair<Word, std::uint64_t>> notes;
     std::deque<Delivery> outbox;
@@ -89,7 +94,8 @@ class Post final : private Errand {
   void take(PeerId from, const net::Header& header, std::span<const std::byte> payload) override;
   void take_chunk(PeerId from, const net::Header& header, std::span<const std::byte> payload);
   bool send_some(Route& route, engines::Link& link);
-  void tell_all(Word word, std::int64_t step);
+  void tell_all(Word word, std::int64_t number);
+  void heed(Word word, std::int64_t number);
   std::span<std::byte> chunk_of(const Rumor& rumor, std::size_t index) const;
 
   Session& session_;
@@ -101,6 +107,7 @@ class Post final : private Errand {
   std::vector<std::pair<PeerId, net::Frame>> early_;  // From peers that heard of a commit first.
   std::vector<std::shared_ptr<Rumor>> pool_;
   std::atomic<std::int64_t> meeting_step_ = kNever;
+  std::atomic<std::int64_t> lapsed_until_ = kNever;
   std::uint64_t bytes_sent_ = 0;
 };
 

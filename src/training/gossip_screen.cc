@@ -44,7 +44,7 @@ std::optional<Screen> Screen::of(const GossipOptions& options) {
       options.method == GossipMethod::gradient_tracking) {
     throw std::invalid_argument(
         fmt::format("{} needs both ends of an edge to mix alike, so it takes no defense",
-                    to_string(options.method)));
+                    to_string(*options.method)));
   }
   if (options.method == GossipMethod::push_sum && rule.drop)
     throw std::invalid_argument("in push-sum, parameters arrive one by one; leave Zeno's drop out");

@@ -43,6 +43,8 @@ class SharedModel {
   };
   const Applied& applied() const { return applied_; }
 
+  /// Makes the caller's model the shared one.
+  void capture();
   /// Asks the caller where its tensors are now.
   void locate();
   /// Opens a round, and gives the buffers that have changed since the last.
@@ -92,7 +94,6 @@ class SharedModel {
 
  private:
   void bind();
-  void capture();
   void donate(Wire& wire, std::span<const std::size_t> fetchers);
   void fetch(Wire& wire, std::size_t donor);
   bool transfer_state(Wire& wire, const coordinator::Begin& begin);

@@ -85,8 +85,8 @@ void Sharer::apply(const Result& result, std::int64_t from_round, bool leaving) 
   const Commit& commit = result.commit;
   const bool missed = from_round + (commit.counted ? 1 : 0) != record_.number;
   if (missed && steps_ > 0) {
-    log::warning("{} missed round {}, so its {} steps for that round are dropped",
-                 session_.self().name, from_round + 1, steps_);
+    log::warning("{} missed round {}, so {}", session_.self().name, from_round + 1,
+                 fate_of_steps());
   }
   if (!leaving && (missed || is_short())) cursor_ = std::max(cursor_, record_.cursor);
   steps_ = 0;

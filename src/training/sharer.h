@@ -27,6 +27,8 @@ class Sharer : public Member {
   void report_work(coordinator::Report& report);
   /// Whether it took fewer steps than it was to, and so goes on from where the furthest peer is.
   virtual bool is_short() const = 0;
+  /// For a warning: what becomes of the steps of a peer that missed a round.
+  virtual std::string fate_of_steps() const = 0;
   /// The commit is in the tensors.
   virtual void committed(const coordinator::Commit& commit) = 0;
   /// After that, and without the Turn, if somebody brought work.

@@ -60,7 +60,7 @@ def by_the_formulas(method, graph, n, steps, every):
         w = np.array(graph.matrix(n, k))
         update = (1 - 0.9**every) * (np.arange(n) - x)
         if method == "adapt-while-combine":
-            x = w @ x + update
+            x = (w if every == 1 else (np.eye(n) + w) / 2) @ x + update
         elif method == "adapt-then-combine":
             x = w @ (x + update)
         elif method == "exact-diffusion":
@@ -86,6 +86,48 @@ def test_every_step_follows_the_published_formula(method, graph, n, every):
         return
     own, _ = zip(*atoll.spawn(lambda g: descend(g, 12, **options), n), strict=True)
     assert own == pytest.approx(by_the_formulas(method, graph, n, 12, every), abs=1e-5)
+
+
+@pytest.mark.parametrize("method", [None, "adapt-while-combine"])
+def test_many_steps_between_exchanges_do_not_overshoot(method):
+    options = {"method": method, "sync_every": 50, "topology": topology.ring()}
+    own, _ = zip(*atoll.spawn(lambda g: descend(g, 2000, **options), 4), strict=True)
+    assert all(0 < value < 3 for value in own)
+
+
+def test_updates_below_float32s_precision_add_up_in_float64():
+    def peer(group):
+        with atoll.Gossip(np.full(2, 1000.0), group=group) as run:
+            for _ in run.steps(100):
+                run.step(run.params + 1e-5)
+            return run.params[0]
+
+    assert atoll.spawn(peer, 2) == pytest.approx([1000.001] * 2, abs=1e-7)
+
+
+@pytest.mark.parametrize("method", METHODS[:2])
+def test_shares_below_bfloat16s_precision_add_up(method):
+    def peer(group):
+        start = torch.ones(3, dtype=torch.bfloat16)
+        with atoll.Gossip(start, method=method, group=group) as run:
+            for _ in run.steps(80):
+                run.step(run.params + (2**-7 if group.slot == 0 else 0))
+        return (run.params[0].item() - 1) * 2**7
+
+    assert atoll.spawn(peer, 4) == pytest.approx([20] * 4, abs=1)
+
+
+@pytest.mark.parametrize("method", METHODS[:2])
+def test_a_bad_step_does_not_round_the_model_to_its_compressed_form(method):
+    start = np.random.default_rng(0).normal(size=300).astype("f4")
+
+    def peer(group):
+        with atoll.Gossip(start, method=method, compression="int8", group=group) as run:
+            for step in run.steps(4):
+                run.step(run.params + np.float32(np.nan if step == 2 else 0))
+        return run.params
+
+    np.testing.assert_array_equal(atoll.spawn(peer, 2)[0], start)
 
 
 def test_the_outer_step_on_a_full_graph_is_diloco():

@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -163,7 +164,8 @@ def test_a_peer_whose_data_ends_early_gets_the_final_model(peers, method):
         return run.params[0]
 
     (final,) = set(peers(3, peer))
-    assert 18 < final < 30.01
+    # In push-sum one peer may do its steps after the others have left, and they then count in full.
+    assert 18 < final < (63 if method == "push-sum" else 30.01)
 
 
 def resident_bytes():
@@ -237,3 +239,97 @@ def test_checkpoints_do_not_upset_the_loops_own_collectives(peers, tmp_path):
         return run.last_round.number > 5, run.params[0]
 
     assert peers(4, peer) == [(True, 100)] * 4
+
+
+def test_in_push_sum_the_rest_mix_around_a_sleeper_and_their_steps_keep_their_length(peers):
+    mixed = [Flag(), Flag(), Flag()]
+
+    def peer(group):
+        with atoll.Gossip(np.zeros(1), method="push-sum", grace=None) as run:
+            plain_steps = 0
+            for _ in run.steps(10**9):
+                if group.slot == 1:  # The only neighbor of the other two.
+                    wait_for(lambda: mixed[0].is_set() and mixed[2].is_set(), "the others")
+                if mixed[0].is_set() and mixed[2].is_set():
+                    break
+                before = run.params[0]
+                moved = run.step(run.params + 1)[0] - before
+                heard = len(run.last_exchange.contributors) > 1
+                plain_steps += not heard and moved == pytest.approx(1, abs=0.01)
+                if heard and plain_steps > 1:
+                    mixed[group.slot].set()
+                time.sleep(0.001 * (1 + group.slot) * (plain_steps % 3))
+        return run.params[0]
+
+    assert len(set(peers(3, peer))) == 1
+
+
+@pytest.mark.parametrize("method", ["adapt-while-combine", "adapt-then-combine"])
+@pytest.mark.parametrize("in_atomic", [False, True])
+def test_skipped_steps_do_not_hang_the_loops_own_collectives(peers, method, in_atomic):
+    def peer(group):
+        with atoll.Gossip(np.zeros(3), method=method, topology=topology.ring()) as run:
+            for step in run.steps(30):
+                if group.slot != 1 or step not in (2, 3, 4):
+                    run.step(run.params + 1)
+                if step % 10 == 9:
+                    total = partial(group.allreduce, step)
+                    assert (group.atomic(total) if in_atomic else total()) == 4 * step
+        return run.params[0], len(run.last_exchange.contributors), run.last_exchange.step
+
+    assert peers(4, peer) == [(pytest.approx(30 - 3 / 4, abs=0.5), 3, 30)] * 4
+
+
+def test_a_collective_that_only_one_peer_calls_is_a_mismatch(peers):
+    def peer(group):
+        with atoll.Gossip(np.zeros(3)) as run:
+            for step in run.steps(200):
+                run.step(run.params + 1)
+                if (group.slot, step) == (1, 3):
+                    group.barrier()
+        return run.finished
+
+    first, second = peers(2, peer, may_raise=atoll.Mismatch)
+    assert first is True and "peer-0 has not called" in second
+
+
+def test_peers_that_lose_the_coordinator_for_good_save_their_own_models(serve, tmp_path):
+    stepping = Flag()
+
+    def peer(group, total=10**9):
+        with atoll.Gossip(np.zeros(3), checkpoint=tmp_path / "saves") as run:
+            start = run.params[0]
+            for step in run.steps(total):
+                run.step(run.params + 1)
+                time.sleep(0.002)
+                if step > 10:
+                    stepping.set()
+        return start
+
+    first = serve("--peers", 2)
+    peers = first.start_in_order([peer] * 2, may_raise=atoll.Timeout, timeout=3)
+    wait_for(stepping.is_set, "some steps")
+    first.server.kill()
+    assert all("lost the coordinator" in one.result() for one in peers)
+    assert serve().start(lambda group: peer(group, 0)).result() > 10
+
+
+@pytest.mark.parametrize("steps", [3, 10**9], ids=["for the end", "for its neighbor"])
+def test_sigterm_ends_a_peer_that_waits(serve, steps):
+    paused, done = Flag(), Flag()
+
+    def peer(group):
+        with atoll.Gossip(np.zeros(3)) as run:
+            for step in run.steps(steps if group.slot == 0 else 10):
+                run.step(run.params + 1)
+                if (group.slot, step) == (1, 6):
+                    paused.set()
+                    wait_for(done.is_set, "the other's end")
+        return run.params[0]
+
+    first, second = serve("--peers", 2, "--silence", 2).start_in_order([peer] * 2)
+    wait_for(paused.is_set, "the pause")
+    first.signal(signal.SIGTERM)
+    assert first.result() >= 3
+    done.set()
+    assert second.result() >= 9

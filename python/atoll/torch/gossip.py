@@ -31,7 +31,7 @@ class Gossip(LocalRun, GossipRun):
         optimizer: Optimizer | Sequence[Optimizer],
         *,
         topology: Topology | None = None,
-        method: Method = "adapt-while-combine",
+        method: Method | None = None,
         sync_every: int | None = None,
         average_every: int | None = None,
         compression: Compression = "none",
