@@ -34,10 +34,12 @@ add_subdirectory(src/cli)
 # layers is one translation unit, and the names that are private to its files must differ.
 get_target_property(sources atoll SOURCES)
 foreach(source IN LISTS sources)
-  if(source MATCHES "/src/(checkpoints|coordinator|engines/stream|group|launchers|net|robust|topology|training)/[a-z_]+\\.cc$")
+  if(source MATCHES "/src/(checkpoints|coordinator|engines/stream|group|kernels|kernels/gpu|launchers|net|net/real|robust|topology|training)/[a-z_]+\\.cc$")
     set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${CMAKE_MATCH_1})
   endif()
 endforeach()
+# The kernel's own TCP header clashes with the C library's.
+set_source_files_properties(src/net/real/tcp_socket.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 set_target_properties(atoll PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
 
 if(ATOLL_PYTHON)

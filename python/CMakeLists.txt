@@ -8,6 +8,7 @@ set(sources bindings/array.cc bindings/group.cc bindings/module.cc bindings/robu
 nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
 target_link_libraries(_core PRIVATE atoll)
 target_include_directories(_core PRIVATE ${PROJECT_SOURCE_DIR}/src)
+set_target_properties(_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 install(TARGETS _core DESTINATION atoll)
 
 if(ATOLL_DEVELOP)

@@ -141,7 +141,7 @@ class Mixer {
   std::size_t own_place_ = 0;
   std::size_t largest_ = 0;
   std::size_t next_ = 0;
-  std::vector<kernels::Term> terms_;
+  std::vector<kernels::Addend> terms_;
   Buffer own_;
   Buffer decoded_;
 };

@@ -33,7 +33,7 @@ void copy_piece(std::byte* to, const std::byte* from, std::size_t bytes, bool co
 }
 
 // Weights that are rounded to float32 do not add up to 1, so push-sum's estimates would drift.
-void sum_in_float64(DType dtype, std::span<const kernels::Term> terms, std::byte* out,
+void sum_in_float64(DType dtype, std::span<const kernels::Addend> terms, std::byte* out,
                     std::size_t count) {
   kernels::Rows rows{dtype, count};
   kernels::Blend how{.mix = kernels::Matrix(1)};
@@ -47,14 +47,14 @@ void sum_in_float64(DType dtype, std::span<const kernels::Term> terms, std::byte
 }
 
 // Integers have no weight but 1.
-void sum_pieces(DType dtype, std::span<const kernels::Term> terms, bool precise, std::byte* out,
+void sum_pieces(DType dtype, std::span<const kernels::Addend> terms, bool precise, std::byte* out,
                 std::size_t bytes) {
   const std::size_t count = bytes / size_of(dtype);
   if (terms.empty()) return void(std::memset(out, 0, bytes));
   if (precise && dtype != DType::float64) return sum_in_float64(dtype, terms, out, count);
   if (is_floating(dtype)) return kernels::weighted_sum(dtype, terms, out, count);
   std::vector<const std::byte*> inputs(terms.size());
-  std::ranges::transform(terms, inputs.begin(), &kernels::Term::values);
+  std::ranges::transform(terms, inputs.begin(), &kernels::Addend::values);
   ThreadPool alone(1);
   kernels::reduce(dtype, Op::sum, inputs, out, count, alone);
 }
@@ -172,8 +172,8 @@ void Values::add(Load& sum, Load more, bool in_place) const {
   const double factor = pushed ? weight : 1;
   Block block = in_place ? more.block : allocate();
   all_pieces([&](auto i, auto, auto offset, auto bytes) {
-    const kernels::Term terms[] = {{sum.block.get() + offset, sum.factor / factor},
-                                   {more.block.get() + offset, more.factor / factor}};
+    const kernels::Addend terms[] = {{sum.block.get() + offset, sum.factor / factor},
+                                     {more.block.get() + offset, more.factor / factor}};
     sum_pieces(like_.views[i].dtype, terms, pushed, block.get() + offset, bytes);
     return true;
   });
@@ -192,7 +192,7 @@ Values::Flaw Values::mix(const WindowArrays* x, double factor, std::span<const L
   const bool cold = outgrows_cache(bytes_);
   const bool precise = std::ranges::any_of(loads, [](const Load& one) { return one.weight > 0; });
   std::unique_ptr<std::byte[]> room;
-  std::vector<kernels::Term> terms;
+  std::vector<kernels::Addend> terms;
   Flaw flaw = Flaw::none;
   all_pieces([&](auto i, auto at, auto offset, auto bytes) {
     const TensorView& result = out.views[i];

@@ -7,7 +7,7 @@
 
 namespace libatoll::kernels {
 
-struct Term {
+struct Addend {
   const std::byte* values;
   double weight;
 };
@@ -16,7 +16,7 @@ struct Term {
 /// It adds in the order given, in float32 or for float64 in that, so every processor gets the same
 /// bits, but for the payloads of NaNs. There is at least one term, and `out` may be any of them.
 /// `cold` says that it will not be read soon.
-void weighted_sum(DType dtype, std::span<const Term> terms, std::byte* out, std::size_t count,
+void weighted_sum(DType dtype, std::span<const Addend> terms, std::byte* out, std::size_t count,
                   bool cold = false);
 
 }  // namespace libatoll::kernels

@@ -93,7 +93,7 @@ void Circle::open(const coordinator::Commit& commit, std::int64_t exchanges) {
   if (peers_.empty()) return;
   draw_graph();
   check_graph(graph_, *options_.method, static_cast<int>(peers_.size()));
-  if (overlaps()) tell(neighbors());
+  look_ahead();
 }
 
 void Circle::repair() {
@@ -121,6 +121,13 @@ void Circle::prepare(bool outer_step) {
   }
   next->idle = idle_;
   own_ = next;
+}
+
+void Circle::look_ahead() {
+  if (options_.method == GossipMethod::push_sum) return;
+  const topology::Neighborhood next = neighbors();
+  for (const topology::Edge& edge : next.in) post_.request(peers_[edge.rank]);
+  if (overlaps()) tell(next);
 }
 
 void Circle::tell(const topology::Neighborhood& neighbors) {
@@ -317,7 +324,7 @@ std::optional<Round> Circle::exchange(const std::function<bool()>& gives_way) {
   done.number = ++exchanges_;
   model_.tensors().written();
   watch_for_divergence(heard);
-  if (overlaps()) tell(neighbors());
+  look_ahead();
   session_.mailbox().pump(false, false);
   done.bytes_sent = post_.take_bytes_sent();
   return done;

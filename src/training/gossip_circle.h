@@ -49,6 +49,7 @@ class Circle {
   void transform();
   void prepare(bool outer_step);
   void repair();
+  void look_ahead();
   void tell(const topology::Neighborhood& neighbors);
   bool listen(const topology::Neighborhood& neighbors, const std::function<bool()>& gives_way,
               Heard& heard);

@@ -84,6 +84,8 @@ bool Post::has(PeerId from) const {
          found->second.inbox.size() > (found->second.chunks_in > 0 ? 1 : 0);
 }
 
+void Post::request(PeerId from) { routes_.at(from).notes.emplace_back(Word::request, 0); }
+
 Post::Delivery Post::take(PeerId from) {
   Route& route = routes_.at(from);
   Delivery delivery = std::move(route.inbox.front());
@@ -109,7 +111,12 @@ bool Post::send_some(Route& route, engines::Link& link) {
   for (int i = 0; i < kChunksAtOnce && !route.outbox.empty(); ++i) {
     const auto& [rumor, share] = route.outbox.front();
     const std::span chunk = chunk_of(*rumor, route.chunks_out);
-    if (route.sent - route.outbox.size() - route.receipts >= kMostUntaken ||
+    const std::uint64_t number = route.sent - route.outbox.size();
+    const auto [round_trip, speed] = link.figures();
+    const bool is_early = share == 0 && number >= route.requests;
+    if (number - route.receipts >= kMostUntaken ||
+        (is_early &&
+         static_cast<double>(route.chunks_out * net::kChunkBytes) > round_trip * speed) ||
         link.reserve(chunk.size()) == nullptr) {
       break;
     }
@@ -143,6 +150,7 @@ void Post::take(PeerId from, const net::Header& header, std::span<const std::byt
   Route& route = routes_.at(from);
   const auto word = static_cast<Word>(header.sequence & 0xff);
   if (word == Word::chunk) return take_chunk(from, header, payload);
+  if (word == Word::request) return void(++route.requests);
   if (word == Word::receipt) return void(++route.receipts);
 
   heed(word, static_cast<std::int64_t>(header.part));

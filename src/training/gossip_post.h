@@ -68,6 +68,9 @@ class Post final : private Errand {
   /// Whether it is still to get some of the first `count` from that peer, which it is not if that
   /// has come back under a new id.
   bool expects(PeerId from, std::uint64_t count) const;
+  /// Asks that peer for its next. Until then it sends only what covers the way of this request, so
+  /// that a rumor for a later exchange does not slow down the one that is awaited.
+  void request(PeerId from);
   /// Whether a whole one waits.
   bool has(PeerId from) const;
   bool is_arriving(PeerId from) const { return routes_.at(from).chunks_in > 0; }
@@ -76,13 +79,14 @@ class Post final : private Errand {
   std::uint64_t take_bytes_sent() { return std::exchange(bytes_sent_, 0); }
 
  private:
-  enum class Word : std::uint8_t { chunk, receipt, proposal, closing, lapse };
+  enum class Word : std::uint8_t { chunk, receipt, request, proposal, closing, lapse };
   struct Route {
     std::deque<std::pair<Word, std::uint64_t>> notes;
     std::deque<Delivery> outbox;
     std::size_t chunks_out = 0;  // Of the first.
     std::uint64_t sent = 0;
     std::uint64_t receipts = 0;
+    std::uint64_t requests = 0;
     bool closed = false;
 
     std::deque<Delivery> inbox;

@@ -22,7 +22,7 @@ float gradient_of(int slot, std::int64_t step) {
 }
 
 // A model of two tensors and a buffer, with the sum of all means as its optimizer's state.
-class Training {
+class Replicas {
  public:
   struct Plan {
     int quits_at = -1;
@@ -30,7 +30,7 @@ class Training {
     Duration longest_step = 30ms;
   };
 
-  Training(Cluster& cluster, std::size_t size) : cluster_(cluster), size_(size) {}
+  Replicas(Cluster& cluster, std::size_t size) : cluster_(cluster), size_(size) {}
 
   void start(int slot, Duration delay, Plan plan) {
     cluster_.start(slot, delay, [=, this](Group& group, Host& host) { train(group, host, plan); });
@@ -112,7 +112,7 @@ TEST(SimulatedDataParallel, EveryStepCommitsOnAllSurvivorsWithTheirOwnGradientsI
     World& world = cluster.world;
     const bool large = world.between(0, 7) == 0;
     if (large) world.window = std::max<std::size_t>(world.window, 64 << 10);
-    Training training(cluster, large ? 70'000 : world.between(1, 300));
+    Replicas training(cluster, large ? 70'000 : world.between(1, 300));
     for (int slot = 0; slot <= founders; ++slot) {
       const auto sometime = [&] { return static_cast<int>(world.between(0, 4 * kTotalSteps)); };
       const Duration delay =

@@ -9,5 +9,6 @@ endif()
 
 atoll_add_module(atoll_gloo collectives.cc connection.cc mesh.cc module.cc pipe.cc
   ${PROJECT_SOURCE_DIR}/src/base/tensor.cc)
+set_target_properties(atoll_gloo PROPERTIES UNITY_BUILD ON)
 target_include_directories(atoll_gloo SYSTEM PRIVATE ${GLOO_INCLUDE_DIR})
 target_link_libraries(atoll_gloo PRIVATE ${GLOO_LIBRARY})

@@ -9,7 +9,6 @@ namespace libatoll::engines::gloo {
 namespace {
 
 constexpr std::uint64_t kSlot = 0;
-constexpr int kOther = GlooConnection::kOther;
 
 // Gloo writes to its socket on the calling thread, and in a way that raises SIGPIPE.
 class NoSigpipe {
@@ -63,11 +62,11 @@ void GlooPipe::attempt(Call call) {
 }
 
 void GlooPipe::send(std::size_t offset, std::size_t bytes) {
-  if (!ended_) attempt([&] { buffer_->send(kOther, kSlot, offset, bytes); });
+  if (!ended_) attempt([&] { buffer_->send(GlooConnection::kOther, kSlot, offset, bytes); });
 }
 
 void GlooPipe::end() {
-  if (!ended_.exchange(true)) attempt([&] { last_buffer_->send(kOther, kSlot); });
+  if (!ended_.exchange(true)) attempt([&] { last_buffer_->send(GlooConnection::kOther, kSlot); });
 }
 
 void GlooPipe::expect(std::size_t offset, std::size_t most) {
@@ -75,7 +74,7 @@ void GlooPipe::expect(std::size_t offset, std::size_t most) {
     const std::lock_guard lock(mutex_);
     expected_.push_back(offset);
   }
-  attempt([&] { buffer_->recv(kOther, kSlot, offset, most); });
+  attempt([&] { buffer_->recv(GlooConnection::kOther, kSlot, offset, most); });
 }
 
 bool GlooPipe::take_arrival() {

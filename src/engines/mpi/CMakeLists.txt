@@ -11,6 +11,7 @@ function(atoll_add_mpi name)
   endif()
   atoll_add_module(atoll_${name} collectives.cc job.cc module.cc pipe.cc
     ${PROJECT_SOURCE_DIR}/src/base/tensor.cc)
+  set_target_properties(atoll_${name} PROPERTIES UNITY_BUILD ON)
   target_compile_definitions(atoll_${name} PRIVATE OMPI_SKIP_MPICXX MPICH_SKIP_MPICXX)
   target_link_libraries(atoll_${name} PRIVATE PkgConfig::${name})
 endfunction()

@@ -24,7 +24,7 @@ struct WeightedSum {
   using V = hn::Vec<D>;
   static constexpr std::size_t kWidth = hn::MaxLanes(D());
 
-  static HWY_INLINE V weighed(const Term& term, std::size_t i) {
+  static HWY_INLINE V weighed(const Addend& term, std::size_t i) {
     const V weight = hn::Set(D(), static_cast<A>(term.weight));
     if constexpr (kIsShortFloat<T>) {
       return hn::Mul(weight, load_floats<T>(term.values, i));
@@ -43,11 +43,11 @@ struct WeightedSum {
     }
   }
 
-  static HWY_NOINLINE void one_by_one(std::span<const Term> terms, std::byte* out, std::size_t i,
+  static HWY_NOINLINE void one_by_one(std::span<const Addend> terms, std::byte* out, std::size_t i,
                                       std::size_t end) {
     for (; i < end; ++i) {
       A sum = -A{0};
-      for (const Term& term : terms) {
+      for (const Addend& term : terms) {
         sum += static_cast<A>(term.weight) * to_accumulator(read<T>(term.values, i));
       }
       write(from_accumulator<T>(sum), out, i);
@@ -69,7 +69,7 @@ struct WeightedSum {
     return i;
   }
 
-  static HWY_NOINLINE void run(std::span<const Term> terms, std::byte* out, std::size_t count,
+  static HWY_NOINLINE void run(std::span<const Addend> terms, std::byte* out, std::size_t count,
                                bool cold) {
     const std::size_t to_line = -reinterpret_cast<std::uintptr_t>(out) % kCacheLine;
     const bool past_cache = cold && to_line % sizeof(T) == 0;
@@ -83,7 +83,7 @@ struct WeightedSum {
   }
 };
 
-void sum_terms(DType dtype, std::span<const Term> terms, std::byte* out, std::size_t count,
+void sum_terms(DType dtype, std::span<const Addend> terms, std::byte* out, std::size_t count,
                bool cold) {
   with_float_type(dtype, [&]<class T>(T) { WeightedSum<T>::run(terms, out, count, cold); });
 }
@@ -102,7 +102,7 @@ HWY_EXPORT(sum_terms);
 }  // namespace
 }  // namespace cpu
 
-void weighted_sum(DType dtype, std::span<const Term> terms, std::byte* out, std::size_t count,
+void weighted_sum(DType dtype, std::span<const Addend> terms, std::byte* out, std::size_t count,
                   bool cold) {
   using namespace cpu;
   const StandardFloats standard;
