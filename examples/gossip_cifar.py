@@ -44,7 +44,7 @@ def train(method: Method | None, images: Images, steps: int) -> torch.nn.Module:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--data", type=Path, required=True)
-    parser.add_argument("--steps", type=int, default=1500)
+    parser.add_argument("--steps", type=int, default=1000)
     args = parser.parse_args()
     if not args.data.exists() or args.steps < 1:
         parser.error("--data must exist, and --steps be at least 1")

@@ -446,3 +446,31 @@ def test_a_window_takes_and_gives_tensors_on_the_callers_stream(peers, engine):
                 same(window.collect(), ramp * (2 - 2 * group.rank))
 
     peers(2, peer, engine=engine)
+
+
+@needs_gpu
+def test_neighbors_windows_and_gossip_agree_with_the_cpu(peers, engine):
+    def run_on(group, device):
+        ring = atoll.topology.ring()
+        x = torch.full((70_001,), float(group.rank), device=device)
+        results = [group.neighbor_allreduce(x, ring), group.neighbor_allgather(x, ring)]
+        with group.window(x, ring) as window:
+            window.put(x + 1)
+            window.flush()
+            group.barrier()
+            results.append(window.update(x))
+        model = make_model().to(device)
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        with atoll.torch.Gossip(model, optimizer) as run:
+            for step in run.steps(5):
+                take_step(model, optimizer, group.slot, step)
+        return results, flat(model)
+
+    def peer(group):
+        take_gpu(group)
+        (on_gpu, trained), (on_cpu, expected) = run_on(group, "cuda"), run_on(group, "cpu")
+        for pair in zip(on_gpu, on_cpu, strict=True):
+            same(*pair)
+        torch.testing.assert_close(trained, expected, rtol=0, atol=1e-4)
+
+    peers(3, peer, engine=engine)
