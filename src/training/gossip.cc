@@ -93,8 +93,8 @@ class Gossip::Peer final : public training::Sharer {
     require_member();
     note_step();
     ++steps_;
-    const bool averages = options_.average_every && step_count() % *options_.average_every == 0;
-    const bool exchanges = step_count() % *options_.sync_every == 0 &&
+    const bool averages = options_.average_every && phase() % *options_.average_every == 0;
+    const bool exchanges = phase() % *options_.sync_every == 0 &&
                            (!averages || options_.method == GossipMethod::diloco);
     const bool is_wanted = session_.is_asked() || saver_.due();
     bool meets = must_meet() || (is_wanted && (!in_step() || circle_->size() == 1));
@@ -107,13 +107,16 @@ class Gossip::Peer final : public training::Sharer {
       } else if (!meets && exchanges && !exchange()) {
         meets = must_meet() && !training::Termination::requested();
       }
-    } catch (...) {
+    } catch (const Error&) {
       // The round finds the way back in, or else saves.
       meets = session_.is_out() && !session_.closed();
       if (!meets) {
         abandon();
         throw;
       }
+    } catch (...) {
+      abandon();
+      throw;
     }
     summons_ = meets;
     if (meets || averages) unless_terminated([this] { round(false); });
@@ -132,12 +135,16 @@ class Gossip::Peer final : public training::Sharer {
     circle_.reset();
   }
 
+  std::int64_t step_count() const override { return phase() - lag_; }
+
   std::optional<Round> last_exchange() const {
     const std::lock_guard lock(exchange_mutex_);
     return last_exchange_;
   }
 
  private:
+  /// Says when to exchange. It is the same on all peers after a round.
+  std::int64_t phase() const { return Sharer::step_count(); }
   /// Whether every peer makes each exchange at the same step.
   bool in_step() const { return options_.method != GossipMethod::push_sum; }
 
@@ -184,7 +191,7 @@ class Gossip::Peer final : public training::Sharer {
     const auto exchanges = std::clamp<std::int64_t>(kMostNotice / every, 1,
                                                     static_cast<std::int64_t>(circle_->size()));
     const Session::Turn turn(session_);
-    circle_->post().propose(steps_ - step_count() % every + (exchanges + 1) * every);
+    circle_->post().propose(steps_ - phase() % every + (exchanges + 1) * every);
   }
 
   bool exchange() {
@@ -250,6 +257,8 @@ class Gossip::Peer final : public training::Sharer {
     report.pace.gossips = true;
     if (joining) return report;
     report_work(report);
+    report.steps = std::max<std::int64_t>(steps_ - lag_, 0);
+    if (in_step()) entered_ = Standing{.round = holds_.round, .step = step_count()};
     report.unsure = leaving && !report.stopped;
     report.pace.summons = !gossiped && !leaving;
     if (in_step() || !gossiped) return report;
@@ -307,7 +316,12 @@ class Gossip::Peer final : public training::Sharer {
   std::string fate_of_steps() const override { return "it goes on from the others' mean"; }
   bool wants_checkpoint() const override { return saves_; }
 
+  // A peer that is a few steps behind keeps its place in the loop and its schedule, since skipping
+  // a pass could skip a collective.
   void committed(const Commit& commit) override {
+    const bool keeps_place = entered_ && state_ == State::member &&
+                             entered_->round + (commit.counted ? 1 : 0) == record_.number;
+    lag_ = keeps_place ? std::max<std::int64_t>(record_.step - entered_->step, 0) : 0;
     if (state_ == State::member) circle_->open(commit, record_.step / *options_.sync_every);
   }
 
@@ -321,6 +335,8 @@ class Gossip::Peer final : public training::Sharer {
   std::optional<training::Circle> circle_;  // Freed on leaving.
   bool exchanged_ = false;                  // All that this step needed.
   bool summons_ = false;                    // The round is not one that all come to by themselves.
+  std::optional<Standing> entered_;         // Its last round, if it is in step.
+  std::int64_t lag_ = 0;
   bool saves_ = false;
   bool attempted_ = false;  // The round that it is in.
   mutable std::mutex exchange_mutex_;

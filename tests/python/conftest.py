@@ -1,11 +1,14 @@
 import itertools
 import os
+import signal
 
 import pytest
 
 for variable in list(os.environ):
     if variable.startswith("ATOLL_"):
         del os.environ[variable]
+# A shell's background job ignores SIGINT, and so would every process that a test starts.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 # Peers are forked from this process, so it must start neither thread pools nor CUDA.
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"

@@ -275,7 +275,7 @@ def test_skipped_steps_do_not_hang_the_loops_own_collectives(peers, method, in_a
                 if step % 10 == 9:
                     total = partial(group.allreduce, step)
                     assert (group.atomic(total) if in_atomic else total()) == 4 * step
-        return run.params[0], len(run.last_exchange.contributors), run.last_exchange.step
+        return run.params[0], len(run.last_exchange.contributors), run.last_round.step
 
     assert peers(4, peer) == [(pytest.approx(30 - 3 / 4, abs=0.5), 3, 30)] * 4
 
@@ -333,3 +333,30 @@ def test_sigterm_ends_a_peer_that_waits(serve, steps):
     assert first.result() >= 3
     done.set()
     assert second.result() >= 9
+
+
+def test_a_peer_that_is_behind_at_a_round_skips_no_pass_and_outruns_no_schedule(peers):
+    ahead = Flag()
+
+    def peer(group):
+        model = make_model()
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, total_steps=20)
+        passes = []
+        with atoll.torch.Gossip(model, optimizer, sync_every=10, scheduler=scheduler) as run:
+            for step in run.steps(20):
+                if (group.slot, step) == (0, 7):
+                    ahead.set()
+                elif group.slot > 0 and step == 2:
+                    wait_for(ahead.is_set, "the first peer")
+                    if group.slot == 2:
+                        die()
+                    with pytest.raises(atoll.PeerLost):
+                        group.recv(source=2)
+                take_step(model, optimizer, group.slot, step)
+                scheduler.step()
+                passes.append(step)
+        return passes, run.last_round.step, bits(model)
+
+    first, second, _ = peers(3, peer)
+    assert first == second and first[:2] == (list(range(20)), 20)
