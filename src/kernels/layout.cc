@@ -35,7 +35,8 @@ Placed place_all(std::span<const TensorView> parameters) {
 
 }  // namespace
 
-Layout::Layout(std::span<const TensorView> parameters, Compression codec) : codec_(codec) {
+Layout::Layout(std::span<const TensorView> parameters, Compression codec, std::size_t origin)
+    : codec_(codec), origin_(origin) {
   Placed placed = place_all(parameters);
   place_ = placed.place;
   segments_ = std::move(placed.segments);

@@ -30,14 +30,15 @@ struct Segment {
 /// last.
 class Layout {
  public:
-  /// Throws std::invalid_argument for a parameter that is not floating.
-  Layout(std::span<const TensorView> parameters, Compression codec);
+  /// Throws std::invalid_argument for a parameter that is not floating. `origin` is Division's.
+  Layout(std::span<const TensorView> parameters, Compression codec, std::size_t origin = 0);
 
   /// Takes the parameters' new addresses, and says whether any changed. Throws
   /// std::invalid_argument, and changes nothing, if their number, dtypes, sizes or device did.
   bool bind(std::span<const TensorView> parameters);
 
   Compression codec() const { return codec_; }
+  std::size_t origin() const { return origin_; }
   const Place& place() const { return place_; }
   /// The parameters that are not empty.
   std::span<const Segment> segments() const { return segments_; }
@@ -77,6 +78,7 @@ class Layout {
 
  private:
   Compression codec_;
+  std::size_t origin_;
   Place place_;
   std::vector<Segment> segments_;
   std::vector<Magnitude> limits_;

@@ -54,6 +54,13 @@ class DeviceAttempt {
   ~DeviceAttempt() = default;
 };
 
+/// How the shared model reaches the parameters at the end of a fragment's round.
+enum class Landing : std::uint8_t {
+  whole,
+  fragment,
+  blend,  ///< The fragment becomes the mean of itself and what apply() wrote to its frozen copy.
+};
+
 /// A peer's copy of the shared model and the outer momentum, both float32, and the two fused
 /// passes of a round over them: encode() before the exchange, apply() after the commit.
 ///
@@ -80,6 +87,14 @@ class Replica {
   /// may, and they are kept in the memory of the applied result, so result() ends here.
   virtual void swap_in() = 0;
   virtual void swap_out() = 0;
+
+  /// Says which fragment land() and the calls from chunks() to apply() are about. Another one's
+  /// result ends here.
+  virtual void select(std::size_t /*fragment*/) {}
+  /// Copies the fragment, if the Division `freezes`. Until land(), those calls read and write the
+  /// copy, whatever is selected, so the parameters are free to train and to move.
+  virtual void freeze() {}
+  virtual void land(Landing /*how*/) { restore(); }
 
   virtual std::size_t chunks() const = 0;
   virtual std::size_t chunk_bytes(std::size_t chunk) const = 0;
@@ -126,10 +141,18 @@ enum class Residence : std::uint8_t {
   host,  ///< In pinned memory: a round then moves them over the bus.
 };
 
+struct Division {
+  std::size_t fragments = 1;
+  bool freezes = false;
+  /// The parameters' first block, if they are a part of a model. The parts' fingerprints add up.
+  std::size_t origin = 0;
+};
+
 /// A replica for floating-point parameters that all live in one place, already bound to them.
 /// There may be none, and some may be empty. The pool must outlive it.
 std::unique_ptr<Replica> make_replica(std::span<const TensorView> parameters,
                                       Compression compression, ThreadPool& pool,
-                                      Residence residence = Residence::automatic);
+                                      Residence residence = Residence::automatic,
+                                      const Division& division = {});
 
 }  // namespace libatoll::kernels

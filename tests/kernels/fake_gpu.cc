@@ -135,8 +135,10 @@ class FakeModule final : public gpu::Module {
   void digest(const Place& place, const Model& model, Digests* digests) const override {
     queue_blocks(place, model, 0, chunks_of(model), [=](const Segment& block, auto index, auto) {
       const Chunk one{model.codec, block.first, block.end()};
-      digests[index].shared.add(cpu::passes().digest(model.shared, Array::shared, one));
-      digests[index].momentum.add(cpu::passes().digest(model.momentum, Array::momentum, one));
+      digests[index].shared.add(
+          cpu::passes().digest(model.shared, Array::shared, one, model.origin));
+      digests[index].momentum.add(
+          cpu::passes().digest(model.momentum, Array::momentum, one, model.origin));
     });
   }
   void encode(const Place& place, const Model& model, std::size_t first, std::size_t end,
@@ -168,7 +170,7 @@ class FakeModule final : public gpu::Module {
              Digests* digests) const override {
     queue_blocks(place, model, 0, chunks_of(model), [=](const Segment& block, auto i, auto chunk) {
       const Digests made = cpu::passes().apply(step, chunk, wire + chunk.offset(), model.shared,
-                                               model.momentum, block);
+                                               model.momentum, block, model.origin);
       digests[i].shared.add(made.shared);
       digests[i].momentum.add(made.momentum);
     });

@@ -99,12 +99,12 @@ void Tensor::set(const Bytes& contents) {
 }
 
 Peer::Peer(std::vector<Parameter> parameters, Compression codec, const Backend& backend,
-           ThreadPool& pool)
+           ThreadPool& pool, const Division& division)
     : place_{backend.gpu}, parameters_(std::move(parameters)) {
   for (const Parameter& p : parameters_) {
     tensors_.emplace_back(place_, to_bytes(p.dtype, p.values), p.skew);
   }
-  replica_ = make_replica(views(), codec, pool, backend.residence);
+  replica_ = make_replica(views(), codec, pool, backend.residence, division);
   captured = replica_->capture();
 }
 

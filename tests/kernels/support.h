@@ -88,7 +88,7 @@ struct Parameter {
 class Peer {
  public:
   Peer(std::vector<Parameter> parameters, Compression codec, const Backend& backend,
-       ThreadPool& pool);
+       ThreadPool& pool, const Division& division = {});
 
   Replica* operator->() const { return replica_.get(); }
 

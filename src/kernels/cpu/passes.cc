@@ -144,7 +144,8 @@ HWY_INLINE void write_block(const float* shared, const Segment& parameter, std::
 
 template <Compression kCodec, bool kPlain>
 HWY_NOINLINE Digests apply_as(const OuterStep& step, const Chunk& where, const std::byte* wire,
-                              float* shared, float* momentum, const Segment parameter) {
+                              float* shared, float* momentum, const Segment parameter,
+                              std::size_t origin) {
   const Chunk chunk = pinned<kCodec>(where);
   const Floats lr = hn::Set(kFloats, step.lr);
   const Floats decay = hn::Set(kFloats, step.momentum);
@@ -170,8 +171,8 @@ HWY_NOINLINE Digests apply_as(const OuterStep& step, const Chunk& where, const s
       hn::Store(next, kFloats, s + i);
       of_shared.add(next, i);
     }
-    of_shared.end_block(block);
-    if (!kPlain) of_momentum.end_block(block);
+    of_shared.end_block(origin + block);
+    if (!kPlain) of_momentum.end_block(origin + block);
     write_block(shared, parameter, block);
   }
   hwy::FlushStream();
@@ -209,13 +210,13 @@ void restore(const float* shared, const Segment& parameter) {
   hwy::FlushStream();
 }
 
-Digest digest(const float* array, Array which, const Chunk& chunk) {
+Digest digest(const float* array, Array which, const Chunk& chunk, std::size_t origin) {
   Digester digester(which);
   for (std::size_t block = chunk.first; block < chunk.end; ++block) {
     for (std::size_t i = 0; i < kBlock; i += kLanes) {
       digester.add(hn::Load(kFloats, array + block * kBlock + i), i);
     }
-    digester.end_block(block);
+    digester.end_block(origin + block);
   }
   return digester.digest();
 }
@@ -250,10 +251,10 @@ Magnitude receive(const Chunk& chunk, const std::byte* from, std::byte* to) {
 }
 
 Digests apply(const OuterStep& step, const Chunk& chunk, const std::byte* wire, float* shared,
-              float* momentum, const Segment& parameter) {
+              float* momentum, const Segment& parameter, std::size_t origin) {
   return with_codec(chunk.codec, [&]<class Codec>(Codec) {
     const auto loop = step.plain ? apply_as<Codec::value, true> : apply_as<Codec::value, false>;
-    return loop(step, chunk, wire, shared, momentum, parameter);
+    return loop(step, chunk, wire, shared, momentum, parameter, origin);
   });
 }
 

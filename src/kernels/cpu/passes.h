@@ -24,12 +24,12 @@ struct Passes {
 
   /// A plain step does not touch the momentum, and returns no digest of it.
   Digests (*apply)(const OuterStep& step, const Chunk& chunk, const std::byte* wire, float* shared,
-                   float* momentum, const Segment& parameter);
+                   float* momentum, const Segment& parameter, std::size_t origin);
 
   void (*capture)(const Segment& parameter, float* shared);
   void (*restore)(const float* shared, const Segment& parameter);
   bool (*differs)(const float* shared, const Segment& parameter);
-  Digest (*digest)(const float* array, Array which, const Chunk& chunk);
+  Digest (*digest)(const float* array, Array which, const Chunk& chunk, std::size_t origin);
 };
 
 /// The passes for the best instruction set that this processor has.

@@ -17,11 +17,12 @@ constexpr std::size_t kMomentumSkew = 3072;
 
 class CpuReplica final : public ReplicaBase {
  public:
-  CpuReplica(Layout layout, ThreadPool& pool)
+  CpuReplica(Layout layout, ThreadPool& pool, const Lent& lent)
       : ReplicaBase(std::move(layout), pool),
         shared_pages_(kSharedSkew + layout_.array_bytes()),
         momentum_pages_(kMomentumSkew + layout_.array_bytes()),
-        result_(layout_.wire_bytes() + layout_.parameter_bytes()),
+        result_(lent.host != nullptr ? 0 : layout_.wire_bytes() + layout_.parameter_bytes()),
+        wire_(lent.host != nullptr ? lent.host : result_.data()),
         digests_(chunks()),
         stale_(chunks(), true) {}
 
@@ -58,7 +59,7 @@ class CpuReplica final : public ReplicaBase {
   }
 
   const std::byte* result(std::size_t chunk) const override {
-    return result_.data() + layout_.chunk(chunk).offset();
+    return wire_ + layout_.chunk(chunk).offset();
   }
 
   void apply() override {
@@ -66,7 +67,8 @@ class CpuReplica final : public ReplicaBase {
     for_each_chunk([&](std::size_t index, const Chunk& chunk) {
       Digests made;
       for_each_segment(chunk, [&](const Segment& part) {
-        const Digests some = passes_.apply(step_, chunk, result(index), shared(), momentum(), part);
+        const Digests some = passes_.apply(step_, chunk, result(index), shared(), momentum(), part,
+                                           layout_.origin());
         made.shared.add(some.shared);
         made.momentum.add(some.momentum);
       });
@@ -125,7 +127,7 @@ class CpuReplica final : public ReplicaBase {
   }
 
   std::byte* open_result(std::size_t chunk) override {
-    return result_.data() + layout_.chunk(chunk).offset();
+    return wire_ + layout_.chunk(chunk).offset();
   }
   void close_result(std::size_t /*chunk*/) override {}
 
@@ -145,8 +147,8 @@ class CpuReplica final : public ReplicaBase {
   }
 
   Digests digests_of(const Chunk& chunk) const {
-    return {passes_.digest(shared(), Array::shared, chunk),
-            passes_.digest(momentum(), Array::momentum, chunk)};
+    return {passes_.digest(shared(), Array::shared, chunk, layout_.origin()),
+            passes_.digest(momentum(), Array::momentum, chunk, layout_.origin())};
   }
 
   void mark_fresh() {
@@ -185,6 +187,7 @@ class CpuReplica final : public ReplicaBase {
   Pages shared_pages_;
   Pages momentum_pages_;
   Pages result_;
+  std::byte* wire_;
   std::vector<Digests> digests_;
   std::vector<bool> stale_;  // The chunks whose digests write_state() has outdated.
   bool any_stale_ = true;
@@ -193,8 +196,8 @@ class CpuReplica final : public ReplicaBase {
 
 }  // namespace
 
-std::unique_ptr<Replica> make_replica(Layout layout, ThreadPool& pool) {
-  return std::make_unique<CpuReplica>(std::move(layout), pool);
+std::unique_ptr<Replica> make_replica(Layout layout, ThreadPool& pool, const Lent& lent) {
+  return std::make_unique<CpuReplica>(std::move(layout), pool, lent);
 }
 
 }  // namespace libatoll::kernels::cpu

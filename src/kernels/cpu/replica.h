@@ -2,11 +2,11 @@
 
 #include <memory>
 
-#include "kernels/layout.h"
-#include "kernels/replica.h"
+#include "kernels/fragments.h"
 
 namespace libatoll::kernels::cpu {
 
-std::unique_ptr<Replica> make_replica(Layout layout, ThreadPool& pool);
+/// With lent memory, it cannot swap.
+std::unique_ptr<Replica> make_replica(Layout layout, ThreadPool& pool, const Lent& lent = {});
 
 }  // namespace libatoll::kernels::cpu

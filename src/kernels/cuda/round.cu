@@ -200,8 +200,8 @@ __global__ __launch_bounds__(kTileThreads) void apply_kernel(Model model, OuterS
     }
     quad_of<float>(model.shared + block * kBlock) = shared[b];
     if (!kPlain) quad_of<float>(model.momentum + block * kBlock) = momentum[b];
-    of_shared.add(shared[b], block);
-    if (!kPlain) of_momentum.add(momentum[b], block);
+    of_shared.add(shared[b], model.origin + block);
+    if (!kPlain) of_momentum.add(momentum[b], model.origin + block);
   }
   if (is_regular(parameter, first, kWarpBlocks)) {
     with_float_type(parameter.dtype, [&]<class T>(T) {

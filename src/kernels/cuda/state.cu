@@ -56,8 +56,8 @@ __global__ void digest_kernel(Model model, Digests* digests) {
   for (std::size_t block = first; block < min(first + kWarpBlocks, model.blocks); ++block) {
     const Floats shared = quad_of<float>(model.shared + block * kBlock);
     const Floats momentum = quad_of<float>(model.momentum + block * kBlock);
-    of_shared.add(shared, block);
-    of_momentum.add(momentum, block);
+    of_shared.add(shared, model.origin + block);
+    of_momentum.add(momentum, model.origin + block);
   }
   Digests& total = digests[first / blocks_per_chunk(model.codec)];
   of_shared.add_to(total.shared);

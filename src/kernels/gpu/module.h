@@ -24,6 +24,7 @@ struct Model {
   const std::uint32_t* tiles;  ///< For each tile, the segment that holds its first block.
   float* shared;
   float* momentum;
+  std::size_t origin;  ///< See Division.
 };
 
 /// What one launch combines. It travels with the launch, so the host waits for no upload.

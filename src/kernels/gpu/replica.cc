@@ -47,10 +47,10 @@ class Mirrored {
 // precedes the one after. The host waits only for what it reads.
 class GpuReplica final : public ReplicaBase, private DeviceAttempt {
  public:
-  GpuReplica(Layout layout, ThreadPool& pool, Residence residence)
+  GpuReplica(Layout layout, ThreadPool& pool, Residence residence, const Lent& lent)
       : ReplicaBase(std::move(layout), pool),
-        staging_(layout_),
-        state_(allocate_state(residence)),
+        staging_(layout_, lent),
+        state_(allocate_state(settle(residence, layout_))),
         segments_(place(), layout_.segments().size()),
         tiles_(place(), (layout_.blocks() + kTile - 1) / kTile),
         peaks_(place(), chunks()),
@@ -250,16 +250,11 @@ class GpuReplica final : public ReplicaBase, private DeviceAttempt {
   Model model() const {
     auto* const shared = reinterpret_cast<float*>(state_.get());
     return {layout_.codec(),    layout_.blocks(), segments_.on_device(),
-            tiles_.on_device(), shared,           shared + layout_.blocks() * kBlock};
+            tiles_.on_device(), shared,           shared + layout_.blocks() * kBlock,
+            layout_.origin()};
   }
 
   Buffer allocate_state(Residence residence) const {
-    if (residence == Residence::automatic) {
-      // Gradients and two moments of an optimizer may be yet to come, and then activations.
-      const bool fits =
-          2 * state_bytes() + 3 * layout_.parameter_bytes() <= module_.free_bytes(place());
-      residence = fits ? Residence::device : Residence::host;
-    }
     return residence == Residence::device ? allocate_scratch(place(), state_bytes())
                                           : allocate_pinned(place(), state_bytes());
   }
@@ -300,8 +295,16 @@ class GpuReplica final : public ReplicaBase, private DeviceAttempt {
 
 }  // namespace
 
-std::unique_ptr<Replica> make_replica(Layout layout, ThreadPool& pool, Residence residence) {
-  return std::make_unique<GpuReplica>(std::move(layout), pool, residence);
+// Gradients and two moments of an optimizer may be yet to come, and then activations.
+Residence settle(Residence residence, const Layout& layout) {
+  if (residence != Residence::automatic) return residence;
+  const std::size_t needed = 4 * layout.array_bytes() + 3 * layout.parameter_bytes();
+  return needed <= load_module().free_bytes(layout.place()) ? Residence::device : Residence::host;
+}
+
+std::unique_ptr<Replica> make_replica(Layout layout, ThreadPool& pool, Residence residence,
+                                      const Lent& lent) {
+  return std::make_unique<GpuReplica>(std::move(layout), pool, residence, lent);
 }
 
 }  // namespace libatoll::kernels::gpu

@@ -2,11 +2,14 @@
 
 #include <memory>
 
-#include "kernels/layout.h"
-#include "kernels/replica.h"
+#include "kernels/fragments.h"
 
 namespace libatoll::kernels::gpu {
 
-std::unique_ptr<Replica> make_replica(Layout layout, ThreadPool& pool, Residence residence);
+/// Never gives `automatic`.
+Residence settle(Residence residence, const Layout& layout);
+
+std::unique_ptr<Replica> make_replica(Layout layout, ThreadPool& pool, Residence residence,
+                                      const Lent& lent = {});
 
 }  // namespace libatoll::kernels::gpu

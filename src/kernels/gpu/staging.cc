@@ -9,12 +9,17 @@ constexpr std::size_t kBatchChunks = 16;
 // Downloads stay only this far ahead of the host, so that uploads do not queue behind them all.
 constexpr std::size_t kBatchesAhead = 4;
 
+Buffer borrow(std::byte* lent, Reusable::Allocate otherwise, const Layout& layout) {
+  if (lent == nullptr) return otherwise(layout.place(), layout.wire_bytes());
+  return {lent, [](std::byte*) {}};
+}
+
 }  // namespace
 
-Staging::Staging(const Layout& layout)
+Staging::Staging(const Layout& layout, const Lent& lent)
     : layout_(layout),
-      device_(allocate_scratch(layout.place(), layout.wire_bytes())),
-      host_(allocate_pinned(layout.place(), layout.wire_bytes())),
+      device_(borrow(lent.device, allocate_scratch, layout)),
+      host_(borrow(lent.host, allocate_pinned, layout)),
       holds_(layout.chunks(), Holds::nothing) {
   for (std::size_t chunk = 0; chunk < layout.chunks(); ++chunk) {
     if (chunk % kBatchChunks == 0) batches_.push_back({layout.chunk(chunk).offset()});

@@ -3,6 +3,7 @@
 #include <memory>
 #include <vector>
 
+#include "kernels/fragments.h"
 #include "kernels/gpu/module.h"
 
 namespace libatoll::kernels::gpu {
@@ -13,7 +14,7 @@ namespace libatoll::kernels::gpu {
 class Staging {
  public:
   /// The layout must outlive it. Transfers are queued on its place's stream.
-  explicit Staging(const Layout& layout);
+  Staging(const Layout& layout, const Lent& lent);
 
   std::byte* on_device() const { return device_.get(); }
   std::byte* on_host(std::size_t chunk) const {
