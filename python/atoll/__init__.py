@@ -14,6 +14,7 @@ from atoll.window import Window
 
 if TYPE_CHECKING:
     from atoll import torch as torch
+    from atoll import transformers as transformers
 
 __all__ = [
     "DiLoCo",
@@ -37,8 +38,8 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     # These are slow to import, and PyTorch may not be installed.
-    if name == "torch":
-        return importlib.import_module("atoll.torch")
+    if name in ("torch", "transformers"):
+        return importlib.import_module(f"atoll.{name}")
     if name == "__version__":
         return importlib.import_module("importlib.metadata").version("atoll")
     raise AttributeError(f"module 'atoll' has no attribute {name!r}")

@@ -12,6 +12,7 @@ from atoll._checkpoints import Exported, Stateful, Tracked
 from atoll._core import Role
 from atoll.errors import Error
 from atoll.run import Run
+from atoll.torch._accelerate import unwrapped
 from atoll.torch._handover import Handover
 from atoll.torch._scheduler import SchedulerClock, set_rates
 from atoll.torch._state import ModelState
@@ -41,6 +42,7 @@ class TorchRun(Run):
         if not isinstance(model, torch.nn.Module):
             raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
         self._model = model
+        optimizer, scheduler = unwrapped(optimizer), unwrapped(scheduler)
         self._optimizers = listed("optimizer", optimizer, Optimizer)
         self._schedulers = listed("scheduler", scheduler, LRScheduler) if scheduler else []
         if any(isinstance(one, ReduceLROnPlateau) for one in self._schedulers):
@@ -91,12 +93,16 @@ class TorchRun(Run):
         super().__exit__(kind, *details)
 
     def _make_handover(self) -> Handover:
-        return Handover(self._optimizers, [one.optimizer for one in self._schedulers], self._saves)
+        return Handover(
+            self._optimizers, unwrapped([one.optimizer for one in self._schedulers]), self._saves
+        )
 
     def track(self, name: str, obj: Stateful) -> None:
         """Saves an object with this slot's checkpoints, and restores it now if it was saved. The
         run's own model, optimizers and schedulers need no tracking."""
-        if not any(obj is own for own in (self._model, *self._optimizers, *self._schedulers)):
+        if not any(
+            unwrapped(obj) is own for own in (self._model, *self._optimizers, *self._schedulers)
+        ):
             super().track(name, obj)
             self._restore_rates(self._tracked[-1:])
 
