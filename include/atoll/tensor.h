@@ -26,7 +26,7 @@ enum class DType : std::uint8_t {
   boolean
 };
 enum class Op : std::uint8_t { sum, mean, min, max, prod };
-enum class Compression : std::uint8_t { none, fp16, bf16, int8 };
+enum class Compression : std::uint8_t { none, fp16, bf16, int8, int4, topk };
 enum class Algorithm : std::uint8_t {
   automatic,
   one_hop,

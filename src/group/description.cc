@@ -179,7 +179,7 @@ std::optional<Call> decode(std::span<const std::byte> bytes) {
   Call call;
   call.kind = reader.get(Kind::neighbor_allgather);
   call.op = reader.get(Op::prod);
-  call.options.compression = reader.get(Compression::int8);
+  call.options.compression = reader.get(Compression::int4);
   call.options.algorithm = reader.get(Algorithm::native);
   call.peer = static_cast<int>(reader.any());
   call.tag = reader.any();

@@ -10,14 +10,20 @@ namespace libatoll::kernels {
 /// The values that share a scale. A block never spans two parameters.
 inline constexpr std::size_t kBlock = 128;
 
-constexpr bool is_scaled(Compression codec) {
-  return codec == Compression::fp16 || codec == Compression::int8;
+/// The largest whole number that a codec writes, or 0 if its values are floating.
+constexpr float top_level(Compression codec) {
+  return codec == Compression::int8 ? 127 : codec == Compression::int4 ? 7 : 0;
 }
-constexpr std::size_t value_bytes(Compression codec) {
-  return codec == Compression::none ? 4 : codec == Compression::int8 ? 1 : 2;
+constexpr bool is_scaled(Compression codec) {
+  return codec == Compression::fp16 || top_level(codec) > 0;
+}
+/// Of a block, without its scale.
+constexpr std::size_t values_bytes(Compression codec) {
+  using enum Compression;
+  return kBlock * (codec == none ? 32 : codec == int8 ? 8 : codec == int4 ? 4 : 16) / 8;
 }
 constexpr std::size_t block_bytes(Compression codec) {
-  return kBlock * value_bytes(codec) + (is_scaled(codec) ? sizeof(float) : 0);
+  return values_bytes(codec) + (is_scaled(codec) ? sizeof(float) : 0);
 }
 /// A multiple of 32, so that chunks laid end to end each start on a cache line.
 constexpr std::size_t blocks_per_chunk(Compression codec) {
@@ -41,7 +47,7 @@ struct Chunk {
   /// Where it starts when all chunks are laid end to end.
   constexpr std::size_t offset() const { return first * block_bytes(codec); }
   constexpr std::size_t values_at(std::size_t block) const {
-    return (block - first) * kBlock * value_bytes(codec);
+    return (block - first) * values_bytes(codec);
   }
   constexpr std::size_t scale_at(std::size_t block) const {
     return values_at(end) + (block - first) * sizeof(float);
@@ -67,11 +73,11 @@ constexpr Scale scale_for(Compression codec, Magnitude peak) {
     const std::uint32_t exponent = larger(peak >> 23, 15) - 14;
     return {from_bits(exponent << 23), 1, from_bits((254 - exponent) << 23)};
   }
-  if (codec != Compression::int8) return {};
+  if (top_level(codec) == 0) return {};
   if (peak == 0) return {0, 1, 0};
-  float scale = from_bits(peak) / 127;
+  float scale = from_bits(peak) / top_level(codec);
   if (scale >= 0x1p-126F) return {scale, 1, 1 / scale};
-  if (scale * 127 < from_bits(peak)) scale = from_bits(to_bits(scale) + 1);
+  if (scale * top_level(codec) < from_bits(peak)) scale = from_bits(to_bits(scale) + 1);
   return {scale, 0x1p64F, 1 / (scale * 0x1p64F)};
 }
 
@@ -80,6 +86,15 @@ inline constexpr float kRounder = 0x1.8p23F;
 
 constexpr std::int8_t quantize(float x, const Scale& scale) {
   return static_cast<std::int8_t>(to_bits(x * scale.boost * scale.inverse + kRounder));
+}
+
+/// With int4, byte `i` of a block holds value `i` in its low bits and this much further on in its
+/// high bits, so that a vector of bytes gives two vectors of values with no shuffle.
+inline constexpr std::size_t kHalfBlock = kBlock / 2;
+
+/// Four bits of a word, in two's complement.
+constexpr int nibble(std::uint32_t word, std::size_t index) {
+  return static_cast<std::int32_t>(word << (28 - 4 * index)) >> 28;
 }
 
 /// A bound on the decoded values of a block whose values had this peak before they were rounded.
@@ -93,7 +108,10 @@ constexpr float decode(const Chunk& chunk, const std::byte* wire, std::size_t bl
   if (chunk.codec == Compression::bf16) return widen(read<BFloat>(values, i));
   const auto scale = read<float>(wire + chunk.scale_at(block));
   if (chunk.codec == Compression::fp16) return widen(read<Half>(values, i)) * scale;
-  return static_cast<float>(read<std::int8_t>(values, i)) * scale;
+  if (chunk.codec == Compression::int8)
+    return static_cast<float>(read<std::int8_t>(values, i)) * scale;
+  return static_cast<float>(nibble(read<std::uint8_t>(values, i % kHalfBlock), i / kHalfBlock)) *
+         scale;
 }
 
 /// A block that holds NaN or infinity travels as this word in place of every four bytes of its
@@ -121,6 +139,7 @@ template <class Visit>
 [[gnu::always_inline]] constexpr auto with_codec(Compression codec, Visit visit) {
   using enum Compression;
   if (codec == int8) return visit(std::integral_constant<Compression, int8>{});
+  if (codec == int4) return visit(std::integral_constant<Compression, int4>{});
   if (codec == fp16) return visit(std::integral_constant<Compression, fp16>{});
   if (codec == bf16) return visit(std::integral_constant<Compression, bf16>{});
   return visit(std::integral_constant<Compression, none>{});

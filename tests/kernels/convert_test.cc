@@ -73,7 +73,8 @@ TEST(Peak, FindsTheLargestValueWhereverItIs) {
 }
 
 TEST(Codec, ValuesComeBackAsTheScalarFormulaDecodesThem) {
-  for (const Compression codec : {Compression::fp16, Compression::bf16, Compression::int8}) {
+  for (const Compression codec :
+       {Compression::fp16, Compression::bf16, Compression::int8, Compression::int4}) {
     for (const DType dtype : kFloating) {
       Bytes input = stored(dtype, noise(300));
       Bytes output(input.size());
@@ -85,7 +86,7 @@ TEST(Codec, ValuesComeBackAsTheScalarFormulaDecodesThem) {
       std::vector<float> expected = loaded(dtype, input);
       for (std::size_t i = 0; i < expected.size(); ++i) {
         const float value = decode(chunk, wire.data(), 5 + i / kBlock, i % kBlock);
-        EXPECT_NEAR(value, expected[i], 0.02);
+        EXPECT_NEAR(value, expected[i], codec == Compression::int4 ? 0.36 : 0.02);
         expected[i] = value;
       }
       EXPECT_EQ(output, stored(dtype, expected));
@@ -94,7 +95,8 @@ TEST(Codec, ValuesComeBackAsTheScalarFormulaDecodesThem) {
 }
 
 TEST(Codec, AStepAndItsLengthHoldFarOutsideTheRangeOfFloat32) {
-  for (const Compression codec : {Compression::none, Compression::fp16, Compression::int8}) {
+  for (const Compression codec :
+       {Compression::none, Compression::fp16, Compression::int8, Compression::int4}) {
     for (const float size : {1e-30F, 1.0F, 1e37F}) {
       std::vector<float> update = noise(300);
       for (float& value : update) value *= size;

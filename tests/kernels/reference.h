@@ -40,7 +40,7 @@ class Reference {
 
   /// Returns the chunks, and leaves in `values` what they decode to.
   std::vector<Bytes> encode(Floats& values) const {
-    constexpr std::size_t kBlocksPerChunk[] = {256, 480, 512, 992};
+    constexpr std::size_t kBlocksPerChunk[] = {256, 480, 512, 992, 1920};
     const std::size_t span = kBlocksPerChunk[static_cast<int>(codec_)] * 128;
     std::vector<Bytes> chunks;
     for (std::size_t first = 0; first < values.size(); first += span) {
@@ -101,16 +101,21 @@ class Reference {
       if (codec_ != Compression::none) x = std::clamp(x, -0x1.fep127F, 0x1.fep127F);
       peak = std::max(peak, std::abs(x));
     }
-    if (codec_ == Compression::int8) {
-      float scale = peak / 127;
+    if (codec_ == Compression::int8 || codec_ == Compression::int4) {
+      const float top = codec_ == Compression::int8 ? 127 : 7;
+      float scale = peak / top;
       const float boost = scale < 0x1p-126F ? 0x1p64F : 1;
-      if (boost != 1 && scale * 127 < peak) scale = std::nextafter(scale, 1.0F);
+      if (boost != 1 && scale * top < peak) scale = std::nextafter(scale, 1.0F);
       append(scales, scale);
       for (float& x : block) {
         const long whole = peak == 0 ? 0 : std::lrint(x * boost * (1 / (scale * boost)));
         append(values, static_cast<std::int8_t>(whole));
         x = static_cast<float>(whole) * scale;
       }
+      if (codec_ == Compression::int8) return;
+      for (std::size_t i = values.size() - 128; i < values.size() - 64; ++i)
+        values[i] = (values[i] & std::byte{15}) | values[i + 64] << 4;
+      values.erase(values.end() - 64, values.end());
     } else if (codec_ == Compression::fp16) {
       const float scale = std::ldexp(1.0F, std::max(std::ilogb(peak), -112) - 14);
       append(scales, scale);

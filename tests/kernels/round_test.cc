@@ -195,7 +195,7 @@ TEST_P(Round, GivesThePublishedValuesOfDiLoCo) {
 }
 
 TEST_P(Round, KeepsEachCodecsPrecisionFromSubnormalToHuge) {
-  constexpr float kErrors[] = {0, 0x1p-11F, 0x1p-8F, 1.001F / 254};
+  constexpr float kErrors[] = {0, 0x1p-11F, 0x1p-8F, 1.001F / 254, 1.001F / 14};
   for (const Compression codec : kCodecs) {
     for (const float scale : {1e-43F, 1e-39F, 1e-30F, 1e-9F, 1.0F, 1e30F, kLargest}) {
       Floats values = random_floats(128, scale, random);
@@ -203,7 +203,9 @@ TEST_P(Round, KeepsEachCodecsPrecisionFromSubnormalToHuge) {
       Peer peer = make_peer({{DType::float32, Floats(128, 0)}}, codec);
       peer.set(values);
       peer.round_alone(kPlain);
-      const float floor = codec == Compression::bf16 ? 0x1p-134F : kSmallest;
+      // A subnormal scale may differ by one unit between the update and the result.
+      const float units = codec == Compression::int4 ? 8 : 1;
+      const float floor = codec == Compression::bf16 ? 0x1p-134F : units * kSmallest;
       const float saturation = scale == kLargest && codec != Compression::none ? 0x1p120F : 0;
       const float error = std::max({scale * kErrors[static_cast<int>(codec)] + floor, saturation});
       const Floats got = peer.get();

@@ -16,7 +16,7 @@ namespace libatoll::kernels {
 using Bytes = std::vector<std::byte>;
 
 inline constexpr Compression kCodecs[] = {Compression::none, Compression::fp16, Compression::bf16,
-                                          Compression::int8};
+                                          Compression::int8, Compression::int4};
 inline constexpr DType kFloatTypes[] = {DType::float32, DType::bfloat16, DType::float16,
                                         DType::float64};
 inline constexpr OuterStep kPlain{};

@@ -21,7 +21,7 @@ ALGORITHMS = {
 }
 REDUCING = ["allreduce", "reduce", "reduce_scatter"]
 # Of the largest value in a block, for each rounding.
-ROUNDING = {"none": 0, "fp16": 2**-11, "bf16": 2**-8, "int8": 1 / 254}
+ROUNDING = {"none": 0, "fp16": 2**-11, "bf16": 2**-8, "int8": 1 / 254, "int4": 1 / 14}
 
 
 @dataclass(frozen=True)

@@ -362,7 +362,7 @@ def test_a_replica_that_has_drifted_is_repaired_at_the_end(peers):
     assert_replicas(peers(3, peer), flat(network()), atol=0)
 
 
-@pytest.mark.parametrize("compression", ["none", "bf16", "int8"])
+@pytest.mark.parametrize("compression", ["none", "bf16", "int8", "int4"])
 def test_weights_set_each_peers_share(peers, compression):
     def peer(group):
         model = network(width=300)
@@ -374,7 +374,7 @@ def test_weights_set_each_peers_share(peers, compression):
         return flat(model)
 
     expected = alone([[0, 1, 1]] * 3, gentle, width=300)
-    assert_replicas(peers(3, peer), expected, 2e-6 if compression == "none" else 1e-3)
+    assert_replicas(peers(3, peer), expected, {"none": 2e-6, "int4": 2e-2}.get(compression, 1e-3))
 
 
 def test_buffers_are_averaged_and_layouts_are_kept(peers):

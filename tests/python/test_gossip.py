@@ -153,7 +153,9 @@ def test_a_periodic_average_is_a_round_that_leaves_all_equal():
     assert np.array(first) == pytest.approx(np.array(expected), abs=1e-6)
 
 
-@pytest.mark.parametrize(("compression", "share"), [("int8", 0.26), ("bf16", 0.51), ("fp16", 0.52)])
+@pytest.mark.parametrize(
+    ("compression", "share"), [("int4", 0.14), ("int8", 0.26), ("bf16", 0.51), ("fp16", 0.52)]
+)
 def test_compression_keeps_the_mean_and_small_updates(compression, share):
     start = np.random.default_rng(0).normal(size=50_000).astype("f4")
 

@@ -208,7 +208,7 @@ def test_work_follows_the_callers_stream_and_waits_for_no_other(peers, engine):
 
 
 @needs_gpu
-@pytest.mark.parametrize("compression", ["none", "fp16", "bf16", "int8"])
+@pytest.mark.parametrize("compression", ["none", "fp16", "bf16", "int8", "int4"])
 def test_cpu_gpu_and_offloading_peers_end_with_the_same_bits(peers, compression):
     def peer(group):
         take_gpu(group)
@@ -251,7 +251,7 @@ def test_cpu_gpu_and_offloading_peers_end_with_the_same_bits(peers, compression)
 
 
 @needs_gpu
-@pytest.mark.parametrize("compression", ["none", "fp16", "bf16", "int8"])
+@pytest.mark.parametrize("compression", ["none", "fp16", "bf16", "int8", "int4"])
 @pytest.mark.parametrize("rows", [2, 1500], ids=["19 blocks", "many chunks"])
 def test_rounds_through_nccl_have_the_bits_of_rounds_on_the_cpu(peers, compression, rows):
     def peer(group, device):

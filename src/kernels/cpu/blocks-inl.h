@@ -88,6 +88,20 @@ HWY_INLINE void quantize_block(const float* block, Floats inverse, std::byte* to
 #endif
 }
 
+HWY_INLINE void quantize_nibbles(const float* block, Floats inverse, std::byte* to) {
+  const Tag<std::uint8_t> tag;
+  const Floats rounder = hn::Set(kFloats, kRounder);
+#pragma GCC unroll 8
+  for (std::size_t i = 0; i < kHalfBlock; i += kLanes) {
+    const Floats low = hn::Add(hn::Mul(hn::Load(kFloats, block + i), inverse), rounder);
+    const Floats high =
+        hn::Add(hn::Mul(hn::Load(kFloats, block + kHalfBlock + i), inverse), rounder);
+    const auto both = hn::OrAnd(hn::ShiftLeft<4>(hn::BitCast(kWords, high)),
+                                hn::BitCast(kWords, low), hn::Set(kWords, 15));
+    store(hn::TruncateTo(tag, both), tag, to, i);
+  }
+}
+
 /// Encodes consecutive blocks. It writes each one turn late, since a block's scale takes two
 /// divisions, and the next block can be computed while they run.
 template <Compression kCodec>
@@ -127,7 +141,7 @@ class Packer {
 
  private:
   HWY_INLINE void write_last() {
-    constexpr std::size_t kBytes = kBlock * value_bytes(kCodec);
+    constexpr std::size_t kBytes = values_bytes(kCodec);
     std::byte* const to = values_ + (count_ - 1) * kBytes;
     if (HWY_UNLIKELY(!last_is_finite_)) {
       for (std::size_t i = 0; i < kBytes / sizeof kPoison; ++i) write(kPoison, to, i);
@@ -136,6 +150,7 @@ class Packer {
     const float* const block = blocks_[(count_ - 1) % 2];
     const Floats inverse = hn::Set(kFloats, last_inverse_);
     if constexpr (kCodec == Compression::int8) return quantize_block(block, inverse, to);
+    if constexpr (kCodec == Compression::int4) return quantize_nibbles(block, inverse, to);
 #pragma GCC unroll 8
     for (std::size_t i = 0; i < kBlock; i += kLanes) {
       const Floats x = hn::Load(kFloats, block + i);
@@ -170,6 +185,10 @@ class Unpacker {
       return load_floats<BFloat>(values_, i);
     } else if constexpr (kCodec == Compression::fp16) {
       return hn::Mul(load_floats<Half>(values_, i), scale_);
+    } else if constexpr (kCodec == Compression::int4) {
+      const Ints both = hn::PromoteTo(kInts, load(Tag<std::int8_t>(), values_, i % kHalfBlock));
+      const Ints whole = hn::ShiftRight<28>(hn::ShiftLeftSame(both, i < kHalfBlock ? 28 : 24));
+      return hn::Mul(hn::ConvertTo(kFloats, whole), scale_);
     } else {
       const Ints whole = hn::PromoteTo(kInts, load(Tag<std::int8_t>(), values_, i));
       return hn::Mul(hn::ConvertTo(kFloats, whole), scale_);

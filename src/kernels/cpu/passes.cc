@@ -46,7 +46,7 @@ HWY_NOINLINE Magnitude encode_as(const Segment parameter, const float* shared, c
     const float* const start = shared + block * kBlock;
     prefetch_state(start);
     prefetch_after<kBlock * sizeof(T)>(values);
-    prefetch_after<kBlock * value_bytes(kCodec)>(wire + chunk.values_at(block));
+    prefetch_after<values_bytes(kCodec)>(wire + chunk.values_at(block));
     packer.add(subtract<T>(start, values, parameter.count_from(block), packer.next()));
     values += kBlock * sizeof(T);
   }
@@ -70,7 +70,7 @@ template <Compression kCodec>
 HWY_NOINLINE Magnitude combine_as(std::span<const std::byte* const> updates,
                                   std::span<const float> weights, const Chunk& where,
                                   std::size_t first, std::size_t end, std::byte* wire) {
-  constexpr std::size_t kBytes = kBlock * value_bytes(kCodec);
+  constexpr std::size_t kBytes = values_bytes(kCodec);
   constexpr std::size_t kRegisters = 8;
   const Chunk chunk = pinned<kCodec>(where);
   Packer<kCodec> packer(chunk, wire, first);
@@ -114,8 +114,8 @@ HWY_NOINLINE Magnitude receive_as(const Chunk& chunk, const std::byte* from, std
   for (std::size_t i = 0; i < bytes / sizeof(float); i += kLanes) {
     const auto words = load(kWords, from, i);
     hn::Stream(words, kWords, reinterpret_cast<std::uint32_t*>(to) + i);
-    if (value_bytes(kCodec) >= 2) peaks = raise_peaks(peaks, hn::BitCast(kFloats, words));
-    if (value_bytes(kCodec) == 2) {
+    if (top_level(kCodec) == 0) peaks = raise_peaks(peaks, hn::BitCast(kFloats, words));
+    if (values_bytes(kCodec) == 2 * kBlock) {
       peaks = raise_peaks(peaks, hn::BitCast(kFloats, hn::ShiftLeft<16>(words)));
     }
   }
@@ -129,7 +129,8 @@ HWY_NOINLINE Magnitude receive_as(const Chunk& chunk, const std::byte* from, std
     scale = larger(scale, magnitude(from_bits(bits)));
   }
   const Half half{static_cast<std::uint16_t>(peak_of(peaks) >> 16)};
-  return magnitude((kCodec == Compression::int8 ? 128 : widen(half)) * from_bits(scale));
+  return magnitude((top_level(kCodec) > 0 ? top_level(kCodec) + 1 : widen(half)) *
+                   from_bits(scale));
 }
 
 HWY_INLINE void write_block(const float* shared, const Segment& parameter, std::size_t block) {
@@ -154,7 +155,7 @@ HWY_NOINLINE Digests apply_as(const OuterStep& step, const Chunk& where, const s
   for (std::size_t block = parameter.first; block < parameter.end(); ++block) {
     float* const s = shared + block * kBlock;
     float* const m = momentum + block * kBlock;
-    prefetch_after<kBlock * value_bytes(kCodec)>(wire + chunk.values_at(block));
+    prefetch_after<values_bytes(kCodec)>(wire + chunk.values_at(block));
     prefetch_state(s);
     if (!kPlain) prefetch_state(m);
     const Unpacker<kCodec> update(chunk, wire, block);

@@ -26,8 +26,8 @@ __device__ Magnitude pack(Floats update, const Chunk& chunk, std::byte* wire, st
   }
   if (peak >= kInfinite) {
     scale.scale = from_bits(kQuietNaN);
-    for (unsigned i = 0; i < value_bytes(kCodec); ++i) {
-      reinterpret_cast<std::uint32_t*>(values)[i * kWarp + lane()] = kPoison;
+    for (unsigned i = lane(); i < values_bytes(kCodec) / sizeof kPoison; i += kWarp) {
+      reinterpret_cast<std::uint32_t*>(values)[i] = kPoison;
     }
   } else if constexpr (kCodec == Compression::none) {
     quad_of<float>(values) = update;
@@ -36,6 +36,12 @@ __device__ Magnitude pack(Floats update, const Chunk& chunk, std::byte* wire, st
   } else if constexpr (kCodec == Compression::fp16) {
     for (float& x : update.at) x *= scale.inverse;
     quad_of<Half>(values) = from_floats<Half>(update);
+  } else if constexpr (kCodec == Compression::int4) {
+    std::uint32_t low = 0;
+    for (unsigned i = 0; i < kLaneValues; ++i)
+      low |= (quantize(update.at[i], scale) & 15U) << 8 * i;
+    const std::uint32_t high = __shfl_down_sync(kEveryLane, low, kWarp / 2);
+    if (lane() < kWarp / 2) reinterpret_cast<std::uint32_t*>(values)[lane()] = low | high << 4;
   } else {
     Quad<std::int8_t> whole;
     for (unsigned i = 0; i < kLaneValues; ++i) whole.at[i] = quantize(update.at[i], scale);
@@ -58,6 +64,10 @@ __device__ Floats unpack(const Chunk& chunk, const std::byte* wire, std::size_t 
     Floats update;
     if constexpr (kCodec == Compression::fp16) {
       update = to_floats(quad_of<Half>(values));
+    } else if constexpr (kCodec == Compression::int4) {
+      const auto word = reinterpret_cast<const std::uint32_t*>(values)[lane() % (kWarp / 2)];
+      for (unsigned i = 0; i < kLaneValues; ++i)
+        update.at[i] = nibble(word, 2 * i + lane() / (kWarp / 2));
     } else {
       const Quad<std::int8_t> whole = quad_of<std::int8_t>(values);
       for (unsigned i = 0; i < kLaneValues; ++i) update.at[i] = whole.at[i];
