@@ -93,6 +93,43 @@ def beside_mpi4py():
     return ours, int(box[0])
 
 
+def finalizes_under_calls():
+    group = atoll.connect()
+    from mpi4py import MPI
+
+    group.barrier()
+    x = np.ones(MANY_FRAMES, "f4")
+    # Nobody answers the first, and the others may be at any stage.
+    handles = [group.recv_async(source=1 - group.rank)]
+    handles += [group.allreduce_async(x, algorithm=one) for one in ("native", "direct") * 20]
+    handles[1].wait()
+    MPI.Finalize()
+    try:
+        handles[0].wait()
+    except atoll.Error:
+        return "raised"
+
+
+def is_stuck_in_finalize():
+    from mpi4py import MPI
+
+    # Callbacks run last to first, so this one comes after Atoll's.
+    key = MPI.Comm.Create_keyval(delete_fn=lambda *_: RANK == 1 and signal.pause())
+    MPI.COMM_SELF.Set_attr(key, None)
+    atoll.connect().barrier()
+    MPI.Finalize()
+
+
+def exits_in_finalize():
+    atoll.connect().barrier()
+    from mpi4py import MPI
+
+    # MPICH does this when it fails there. It calls back for the world after Atoll's turn.
+    key = MPI.Comm.Create_keyval(delete_fn=lambda *_: ctypes.PyDLL(None).exit(7))
+    MPI.COMM_WORLD.Set_attr(key, None)
+    MPI.Finalize()
+
+
 def too_few_threads():
     import mpi4py
 

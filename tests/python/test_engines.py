@@ -125,7 +125,27 @@ def test_mpi_outlives_a_group(mpirun, serve):
 
 @pytest.mark.parametrize("imported", ["before", "after", "finalized by hand"])
 def test_mpi_is_shared_with_mpi4py(mpirun, imported):
-    assert mpirun(2, "beside_mpi4py", imported).results() == [[3, 11], [3, 10]]
+    job = mpirun(2, "beside_mpi4py", imported)
+    assert job.results() == [[3, 11], [3, 10]]
+    assert job.output() == ""  # UCX names each request that is still open at the end.
+
+
+# MPICH aborts if it is finalized while another thread is in one of its calls.
+@pytest.mark.parametrize("mpirun", ["openmpi"], indirect=True)
+def test_mpi_may_be_finalized_under_calls_in_flight(mpirun):
+    assert mpirun(2, "finalizes_under_calls").results() == ["raised"] * 2
+
+
+@pytest.mark.parametrize("mpirun", ["mpich"], indirect=True)
+def test_mpi_job_ends_when_its_finalize_exits(mpirun):
+    job = mpirun(2, "exits_in_finalize")
+    assert "is stuck" not in job.failure()
+    assert job.reports() == [None, None]
+
+
+@pytest.mark.parametrize("mpirun", ["mpich"], indirect=True)
+def test_mpi_job_ends_when_its_finalize_is_stuck(mpirun):
+    assert "MPI_Finalize is stuck" in mpirun(2, "is_stuck_in_finalize", silence=1.5).failure()
 
 
 def test_mpi_that_was_started_for_one_thread_is_refused(mpirun):

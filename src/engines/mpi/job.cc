@@ -28,6 +28,8 @@ constexpr Clock::duration kShortestTick = 1ms;
 constexpr Clock::duration kBusyTick = 4ms;
 constexpr Clock::duration kLongestTick = 100ms;
 constexpr Clock::duration kQuietCall = 200ms;
+// For the last barrier, for the callbacks of other libraries, and for MPI's own end.
+constexpr int kSilencesToFinalize = 3;
 
 // Naps grow with the wait, so that they add only a small share to it.
 template <class Done>
@@ -45,6 +47,12 @@ bool is_finalized() {
   int finalized = 0;
   MPI_Finalized(&finalized);
   return finalized != 0;
+}
+
+void announce_end(const std::string& reason) {
+  std::fflush(nullptr);
+  std::fputs(fmt::format("atoll: {}, so the MPI job ends\n", reason).c_str(), stderr);
+  std::this_thread::sleep_for(kTimeToRelay);
 }
 
 }  // namespace
@@ -92,6 +100,10 @@ Job::Job() : process_(::getpid()) {
   int size = 0;
   MPI_Comm_size(communicator_, &size);
   ranks_ = std::vector<Rank>(size);
+  int* largest = nullptr;
+  int known = 0;
+  MPI_Comm_get_attr(MPI_COMM_WORLD, MPI_TAG_UB, static_cast<void*>(&largest), &known);
+  largest_tag_ = *largest;
 
   std::random_device random;
   std::array<std::uint64_t, 2> sums{std::uint64_t{random()} << 32 | random(),
@@ -112,11 +124,17 @@ Job::Job() : process_(::getpid()) {
   MPI_Comm_set_attr(MPI_COMM_SELF, key, this);
   MPI_Comm_free_keyval(&key);
 
+  // MPICH stops locking before that callback, and later fails on the lock of any thread that was in
+  // a call. So Atoll finishes first where it can. Such a failure exits from inside MPI_Finalize,
+  // which would deadlock if it were called again here.
   const auto at_exit = [](int status, void* self) {
     Job& job = *static_cast<Job*>(self);
-    if (::getpid() != job.process_ || is_finalized()) return;
+    if (::getpid() != job.process_ || job.leaving_) return;
     job.exit_status_ = status;
+    job.exiting_ = true;
+    job.finish();
     MPI_Finalize();
+    job.exiting_ = false;
   };
   if (started == 0) ::on_exit(at_exit, this);
   if (threaded_) thread_ = start_thread("atoll-mpi", [this] { run_thread(); });
@@ -181,9 +199,31 @@ void Job::tell(int rank, Note note) {
             sent.requests.data());
 }
 
-void Job::retire(std::vector<MPI_Request> requests, std::shared_ptr<void> memory) {
+Job::Requests& Job::open(std::shared_ptr<std::byte> memory) {
   const std::lock_guard lock(mutex_);
-  retired_.push_back({std::move(requests), std::move(memory)});
+  Requests& requests = open_.emplace_back();
+  requests.memory = std::move(memory);
+  requests.over = leaving_.load();
+  return requests;
+}
+
+void Job::close(Requests& requests) {
+  const std::lock_guard lock(mutex_);
+  retire(requests);
+  open_.remove_if([&](const Requests& one) { return &one == &requests; });
+}
+
+void Job::retire(Requests& requests) {
+  const std::lock_guard lock(requests.mutex);
+  requests.over = true;
+  std::vector<MPI_Request> open(requests.sends.begin(), requests.sends.end());
+  for (MPI_Request& request : requests.receives) {
+    if (request != MPI_REQUEST_NULL) MPI_Cancel(&request);
+    open.push_back(request);
+  }
+  requests.sends.clear();
+  requests.receives.clear();
+  if (!open.empty()) retired_.push_back({std::move(open), requests.memory});
 }
 
 void Job::listen() {
@@ -239,6 +279,12 @@ void Job::guard_blocked_call() {
 // than one call ahead of another that it shares the call with, so a flag for each will do.
 void Job::together(std::span<const int> ranks, const Engine::Await& await,
                    const std::function<void()>& call) {
+  ++callers_;
+  const std::unique_ptr<Job, void (*)(Job*)> done(this, [](Job* self) { --self->callers_; });
+  const auto require_mpi = [this] {
+    if (leaving_) throw Error("the program has finalized MPI before this call was done");
+  };
+  require_mpi();
   std::unique_lock lock(mutex_);
   for (const int rank : ranks) {
     if (rank != rank_) tell(rank, Note::ready);
@@ -247,7 +293,10 @@ void Job::together(std::span<const int> ranks, const Engine::Await& await,
   stir();
   std::exception_ptr interruption;
   try {
-    await([&] { return try_to_block(ranks); });
+    await([&] {
+      require_mpi();
+      return try_to_block(ranks);
+    });
   } catch (...) {
     if (back_out(ranks)) throw;
     interruption = std::current_exception();
@@ -302,24 +351,48 @@ bool Job::back_out(std::span<const int> ranks) {
   return false;
 }
 
-// MPI_Finalize waits for all processes. This waits first, in a way that can give up: for a process
-// that is frozen, once all the others have done their work, and for any if this one has failed.
 void Job::finish() {
-  if (::getpid() != process_) return;
+  if (::getpid() != process_ || leaving_.exchange(true)) return;
+  finalize_guard_ = start_thread("atoll-mpi-end", [this] { guard_finalize(); });
+  stop_other_threads();
+  patient_ = true;
+  await_goodbyes();
+  patient_ = false;
+  settle_requests();
+  // MPICH over UCX's TCP flushes each link in MPI_Finalize, and then answers no more. A rank that
+  // still polled here would let another finish its flush before it had begun its own, and hang.
+  std::this_thread::sleep_for(50ms);
+}
+
+// The program's groups may still be open, with calls in flight. MPICH has stopped locking by now,
+// so this thread makes no call of MPI's until no other can.
+void Job::stop_other_threads() {
   std::unique_lock lock(mutex_);
+  for (Requests& requests : open_) {
+    const std::lock_guard in_no_call(requests.mutex);
+    requests.over = true;
+  }
   finishing_ = true;
   wake_.notify_one();
   lock.unlock();
   if (thread_.joinable()) thread_.join();
-  lock.lock();
+  poll_for(Clock::duration::max(), [this] { return callers_ == 0; });  // The guard bounds it.
+}
 
-  for (int rank = 0; rank < size(); ++rank) {
-    if (rank != rank_) tell(rank, Note::goodbye);
+// MPI_Finalize waits for all processes. This waits first, in a way that can give up: for a process
+// that is frozen, once all the others have done their work, and for any if this one has failed.
+void Job::await_goodbyes() {
+  {
+    const std::lock_guard lock(mutex_);
+    for (int rank = 0; rank < size(); ++rank) {
+      if (rank != rank_) tell(rank, Note::goodbye);
+    }
   }
   ranks_[rank_].ended = Clock::now();
   int silent = -1;
   Clock::time_point checked = Clock::now();
   const auto all_ended_or_silent = [&] {
+    const std::lock_guard lock(mutex_);
     read_notes();
     if (std::ranges::all_of(ranks_, &Rank::has_ended)) return silent = -1, true;
     const auto now = Clock::now();
@@ -339,21 +412,38 @@ void Job::finish() {
     abort(fmt::format("MPI rank {} has failed", rank_));
   }
   if (silent >= 0) abort(fmt::format("MPI rank {} is silent", silent));
-  MPI_Request barrier = MPI_REQUEST_NULL;
-  MPI_Ibarrier(communicator_, &barrier);
-  finalized_ = true;
-  const auto all_here = [&] {
-    drop_unread();
-    return is_done(barrier);
-  };
-  if (!poll_for(silence_, all_here)) abort("an MPI rank is silent");
-  drop_unread();
-  read_notes();
+}
+
+// MPI_Finalize may do anything with a request that is still open. A rank enters the barrier once it
+// has none, and until the end of that takes in what the others have sent.
+void Job::settle_requests() {
+  const std::lock_guard lock(mutex_);
+  for (Requests& requests : open_) retire(requests);
   MPI_Cancel(&listening_);
-  MPI_Wait(&listening_, MPI_STATUS_IGNORE);
-  // MPICH over UCX's TCP flushes each link in MPI_Finalize, and then answers no more. A rank that
-  // still polled here would let another finish its flush before it had begun its own, and hang.
-  std::this_thread::sleep_for(std::chrono::milliseconds(50));
+  retired_.push_back({{std::exchange(listening_, MPI_REQUEST_NULL)}, nullptr});
+  std::optional<MPI_Request> barrier;
+  const auto all_settled = [&] {
+    drop_unread();
+    read_notes();
+    if (!barrier && retired_.empty()) MPI_Ibarrier(communicator_, &barrier.emplace());
+    return barrier && is_done(*barrier);
+  };
+  if (!poll_for(silence_, all_settled)) abort("an MPI rank is silent");
+  drop_unread();
+}
+
+// MPI's own end waits for ever for a rank that freezes in it, and MPICH's can deadlock. Open MPI
+// says too early that it has finalized, so there only a call of Atoll's is watched to its end.
+void Job::guard_finalize() const {
+  constexpr Clock::duration kTick = 20ms;
+  // Ticks are counted, since the whole job may be suspended.
+  for (int ticks = 0; ticks * kTick < kSilencesToFinalize * silence_.load(); ++ticks) {
+    std::this_thread::sleep_for(kTick);
+    if (patient_) ticks = 0;
+    if (!exiting_ && is_finalized()) return;
+  }
+  announce_end(fmt::format("MPI_Finalize is stuck on MPI rank {}", rank_));
+  std::_Exit(exit_status_ != 0 ? exit_status_ : 1);  // It is too late for MPI_Abort.
 }
 
 // What was sent to a group that had closed. MPI wants every message received before it ends.
@@ -372,9 +462,7 @@ void Job::drop_unread() {
 }
 
 void Job::abort(const std::string& reason) const {
-  std::fflush(nullptr);
-  std::fputs(fmt::format("atoll: {}, so the MPI job ends\n", reason).c_str(), stderr);
-  std::this_thread::sleep_for(kTimeToRelay);
+  announce_end(reason);
   MPI_Abort(MPI_COMM_WORLD, exit_status_ != 0 ? exit_status_ : 1);
   std::_Exit(1);
 }

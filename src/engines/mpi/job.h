@@ -7,6 +7,7 @@
 #include <chrono>
 #include <condition_variable>
 #include <cstdint>
+#include <deque>
 #include <functional>
 #include <list>
 #include <memory>
@@ -41,6 +42,16 @@ class Job final : public MpiJob {
   static constexpr int kGroupTag = 1;
   static constexpr int kFirstFreeTag = 2;
 
+  /// What a pipe has asked of MPI. The job holds it, since the program may finalize MPI under a
+  /// pipe that another thread is using, and no request may be open then.
+  struct Requests {
+    std::shared_ptr<std::byte> memory;
+    std::mutex mutex;  // Guards the rest, and is taken after the job's.
+    std::deque<MPI_Request> sends;
+    std::deque<MPI_Request> receives;
+    std::atomic<bool> over = false;  // After this, the pipe may not call MPI.
+  };
+
   static Job& join();
 
   int rank() const override { return rank_; }
@@ -51,16 +62,16 @@ class Job final : public MpiJob {
   /// The same in all processes of the job, and in no other.
   std::uint64_t id() const { return id_; }
   MPI_Comm communicator() const { return communicator_; }
-  /// After this, MPI may not be called.
-  bool finalized() const { return finalized_; }
+  int largest_tag() const { return largest_tag_; }
   void set_silence(Clock::duration silence) { silence_ = silence; }
   /// Makes the thread help along what was just sent.
   void stir();
   /// Whether that rank reached its end so long ago that nothing it sent can still be on its way.
   bool is_gone(int rank) const;
 
+  Requests& open(std::shared_ptr<std::byte> memory);
   /// Frees the memory once the requests that use it are complete, which they may never be.
-  void retire(std::vector<MPI_Request> requests, std::shared_ptr<void> memory);
+  void close(Requests& requests);
 
   /// Runs `call`, which blocks in MPI, once all `ranks` have come to it. Until then it waits in
   /// `await`. If that throws when another rank has already begun, the call is run first. A rank
@@ -95,11 +106,16 @@ class Job final : public MpiJob {
   bool try_to_block(std::span<const int> ranks);
   bool back_out(std::span<const int> ranks);
   void finish();
+  void stop_other_threads();
+  void await_goodbyes();
+  void settle_requests();
+  void guard_finalize() const;
   [[noreturn]] void abort(const std::string& reason) const;
 
   // These need the mutex.
   void tell(int rank, Note note);
   void listen();
+  void retire(Requests& requests);
   void read_notes();
   bool is_silent(int rank, Clock::time_point now);
   void guard_blocked_call();
@@ -108,14 +124,19 @@ class Job final : public MpiJob {
   const pid_t process_;
   MPI_Comm communicator_ = MPI_COMM_NULL;
   int rank_ = 0;
+  int largest_tag_ = 0;
   std::uint64_t id_ = 0;
   bool threaded_ = false;
   int exit_status_ = 0;
-  std::atomic<bool> finalized_ = false;
+  std::atomic<bool> exiting_ = false;  // While Atoll's own call of MPI_Finalize lasts.
+  std::atomic<bool> leaving_ = false;  // From the start of anyone's.
+  std::atomic<bool> patient_ = false;  // While that waits for the others to call it too.
+  std::atomic<int> callers_ = 0;       // In together().
   std::atomic<Clock::duration> silence_{std::chrono::seconds(10)};
   std::atomic<bool> stirred_ = false;
   std::atomic<bool> dozing_ = false;
   std::thread thread_;
+  std::thread finalize_guard_;
 
   std::mutex mutex_;  // Guards the rest.
   std::condition_variable wake_;
@@ -123,6 +144,7 @@ class Job final : public MpiJob {
   std::vector<Rank> ranks_;
   Note incoming_{};
   MPI_Request listening_ = MPI_REQUEST_NULL;
+  std::list<Requests> open_;
   std::list<Retired> retired_;
   std::optional<Blocked> blocked_;
   bool backing_out_ = false;

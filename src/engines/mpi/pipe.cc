@@ -11,11 +11,8 @@ namespace {
 constexpr std::size_t kSendsKept = 16;
 
 // The tag keeps what was sent to or by a group that has closed from one that was opened later.
-int tag_for(unsigned from, unsigned to) {
-  int* largest = nullptr;
-  int known = 0;
-  MPI_Comm_get_attr(MPI_COMM_WORLD, MPI_TAG_UB, static_cast<void*>(&largest), &known);
-  const auto serials = static_cast<unsigned>(std::sqrt(*largest - Job::kFirstFreeTag));
+int tag_for(const Job& job, unsigned from, unsigned to) {
+  const auto serials = static_cast<unsigned>(std::sqrt(job.largest_tag() - Job::kFirstFreeTag));
   return Job::kFirstFreeTag + static_cast<int>(from % serials * serials + to % serials);
 }
 
@@ -24,25 +21,19 @@ int tag_for(unsigned from, unsigned to) {
 MpiPipe::MpiPipe(Job& job, unsigned own_serial, Endpoint other, std::size_t bytes)
     : job_(job),
       rank_(other.rank),
-      tag_out_(tag_for(own_serial, other.serial)),
-      tag_in_(tag_for(other.serial, own_serial)),
-      memory_(make_pipe_memory(bytes)) {}
-
-MpiPipe::~MpiPipe() {
-  if (job_.finalized()) return;
-  std::vector<MPI_Request> open(sends_.begin(), sends_.end());
-  for (MPI_Request& request : receives_) {
-    if (request != MPI_REQUEST_NULL) MPI_Cancel(&request);
-    open.push_back(request);
-  }
-  job_.retire(std::move(open), std::move(memory_));
-}
+      tag_out_(tag_for(job, own_serial, other.serial)),
+      tag_in_(tag_for(job, other.serial, own_serial)),
+      requests_(job.open(make_pipe_memory(bytes))) {}
 
 void MpiPipe::post(const void* message, std::size_t bytes) {
-  if (!usable()) return;
-  failed_ = MPI_Isend(message, static_cast<int>(bytes), MPI_BYTE, rank_, tag_out_,
-                      job_.communicator(), &sends_.emplace_back(MPI_REQUEST_NULL)) != MPI_SUCCESS;
-  while (sends_.size() > kSendsKept && is_done(sends_.front())) sends_.pop_front();
+  {
+    const std::lock_guard lock(requests_.mutex);
+    if (requests_.over) return;
+    auto& sends = requests_.sends;
+    note(MPI_Isend(message, static_cast<int>(bytes), MPI_BYTE, rank_, tag_out_, job_.communicator(),
+                   &sends.emplace_back(MPI_REQUEST_NULL)));
+    while (sends.size() > kSendsKept && is_done(sends.front())) sends.pop_front();
+  }
   job_.stir();
 }
 
@@ -51,19 +42,24 @@ void MpiPipe::end() {
 }
 
 void MpiPipe::expect(std::size_t offset, std::size_t most) {
-  if (!usable()) return;
-  failed_ =
-      MPI_Irecv(memory() + offset, static_cast<int>(most), MPI_BYTE, rank_, tag_in_,
-                job_.communicator(), &receives_.emplace_back(MPI_REQUEST_NULL)) != MPI_SUCCESS;
+  const std::lock_guard lock(requests_.mutex);
+  if (requests_.over) return;
+  note(MPI_Irecv(memory() + offset, static_cast<int>(most), MPI_BYTE, rank_, tag_in_,
+                 job_.communicator(), &requests_.receives.emplace_back(MPI_REQUEST_NULL)));
 }
 
 bool MpiPipe::take_arrival() {
-  if (!usable()) return false;
+  const std::lock_guard lock(requests_.mutex);
+  if (requests_.over) return false;
   int arrived = 0;
-  failed_ = MPI_Test(&receives_.front(), &arrived, MPI_STATUS_IGNORE) != MPI_SUCCESS;
-  if (failed_ || arrived == 0) return false;
-  receives_.pop_front();
+  note(MPI_Test(&requests_.receives.front(), &arrived, MPI_STATUS_IGNORE));
+  if (requests_.over || arrived == 0) return false;
+  requests_.receives.pop_front();
   return true;
+}
+
+void MpiPipe::note(int code) {
+  if (code != MPI_SUCCESS) requests_.over = true;
 }
 
 }  // namespace libatoll::engines::mpi
