@@ -33,10 +33,27 @@ class Grace {
   std::optional<double> seconds_;
 };
 
-/// All owners must agree on the first five, the quorum, the grace and the defense. A guest takes
-/// those from the run.
+/// How long peers train between two syncs: so many steps, or as many as each can take in a time.
+class Period {
+ public:
+  Period(std::int64_t steps) : steps_(steps) {}  // NOLINT(*-explicit-*)
+  template <class Rep, class Unit>
+  Period(std::chrono::duration<Rep, Unit> time)  // NOLINT(*-explicit-*)
+      : seconds_(std::chrono::duration<double>(time).count()) {}
+
+  /// 0 if it is a time.
+  std::int64_t steps() const { return steps_; }
+  const std::optional<double>& seconds() const { return seconds_; }
+
+ private:
+  std::int64_t steps_ = 0;
+  std::optional<double> seconds_;
+};
+
+/// All owners must agree on the first five, the quorum, the grace, the defense, the fragments and
+/// the overlap. A guest takes those from the run.
 struct DiLoCoOptions {
-  std::int64_t sync_every = 100;
+  Period sync_every = 100;
   double outer_lr = 0.7;
   double outer_momentum = 0.9;
   /// Rounds of plain averaging first. By default, those that cover the first 300 steps.
@@ -53,6 +70,10 @@ struct DiLoCoOptions {
   CheckpointOptions checkpoint;
   DefenseOptions defense;
   Transform transform;
+  /// Each round syncs the next of so many parts of the model, so each is synced every `sync_every`.
+  std::int64_t fragments = 1;
+  /// So many steps run while a round does. Its result is then averaged with where they led.
+  std::int64_t overlap = 0;
 };
 
 /// DiLoCo (Douillard et al., arXiv 2311.08105): every peer takes `sync_every` steps of its own, and
@@ -67,8 +88,8 @@ class DiLoCo final : public Run {
                std::move(options)) {}
   ~DiLoCo() noexcept(false) override;  // NOLINT(bugprone-exception-escape)
 
-  /// Call it after each step of the inner optimizer. Every `sync_every`th call is a round, and
-  /// so is the next call of a peer that the others wait for.
+  /// Call it after each step of the inner optimizer. A round starts when one is due, or when the
+  /// others wait for this peer, and ends `overlap` calls later.
   void step();
 
   /// Runs `use` with the last committed model in the tensors, and then restores the local work.

@@ -51,7 +51,7 @@ struct Round {
   std::vector<std::string> contributors;
   std::map<std::string, std::string> rejected;  ///< From name to reason.
   std::map<std::string, double> metrics;        ///< The peers' mean of what they logged.
-  double seconds = 0;                           ///< That this peer spent in it, waiting included.
+  double seconds = 0;                           ///< That it kept this peer from training.
   std::uint64_t bytes_sent = 0;                 ///< By this peer.
   /// Rises when the run resumes from a checkpoint that may not be of its last round.
   std::int64_t generation = 0;

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from datetime import timedelta
 from typing import Any, Literal
 
 from atoll._array_run import ArrayRun
@@ -28,11 +29,13 @@ class DiLoCo(ArrayRun, DiLoCoRun):
         self,
         params: Any,
         *,
-        sync_every: int = 100,
+        sync_every: int | timedelta = 100,
         outer_lr: float = 0.7,
         outer_momentum: float = 0.9,
         outer_warmup: int | Literal["auto"] = "auto",
         compression: Compression = "int8",
+        fragments: int = 1,
+        overlap: int = 0,
         defense: Rule | None = None,
         transform: Transform | None = None,
         weight: float = 1.0,
@@ -52,6 +55,8 @@ class DiLoCo(ArrayRun, DiLoCoRun):
             outer_momentum=outer_momentum,
             outer_warmup=outer_warmup,
             compression=compression,
+            fragments=fragments,
+            overlap=overlap,
             defense=defense,
             transform=transform,
             weight=weight,

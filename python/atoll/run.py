@@ -7,6 +7,7 @@ import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields
+from datetime import timedelta
 from typing import Any, Literal, SupportsFloat, TypeVar
 
 from atoll import _core
@@ -37,7 +38,7 @@ class Round:
     metrics: dict[str, float]
     """The peers' mean of what they gave `log`."""
     seconds: float
-    """That this peer spent in the round, waiting for the others included."""
+    """That the round kept this peer from training, waiting for the others included."""
     bytes_sent: int
     """By this peer."""
     generation: int
@@ -61,6 +62,17 @@ def check_compression(compression: Compression) -> str:
     if not isinstance(compression, str):
         raise TypeError(f"compression must be a name, such as 'none', not {compression!r}")
     return compression
+
+
+def check_period(period: int | timedelta) -> tuple[int, float | None]:
+    if isinstance(period, timedelta):
+        return 0, period.total_seconds()
+    try:
+        return operator.index(period), None
+    except TypeError:
+        raise TypeError(
+            f"sync_every must be a whole number of steps or a timedelta, not {period!r}"
+        ) from None
 
 
 def check_pace(
@@ -253,11 +265,13 @@ class DiLoCoRun(Run):
     def __init__(
         self,
         *,
-        sync_every: int,
+        sync_every: int | timedelta,
         outer_lr: float,
         outer_momentum: float,
         outer_warmup: int | Literal["auto"],
         compression: Compression,
+        fragments: int,
+        overlap: int,
         weight: float,
         offload: bool | Literal["auto"],
         defense: Rule | None,
@@ -273,7 +287,7 @@ class DiLoCoRun(Run):
         if offload != "auto" and not isinstance(offload, bool):
             raise TypeError(f"offload must be True, False or 'auto', not {offload!r}")
         settings = (
-            whole_number("sync_every", sync_every),
+            *check_period(sync_every),
             float(outer_lr),
             float(outer_momentum),
             None if outer_warmup == "auto" else whole_number("outer_warmup", outer_warmup),
@@ -281,6 +295,8 @@ class DiLoCoRun(Run):
             float(weight),
             None if offload == "auto" else offload,
             *check_pace(quorum, grace),
+            whole_number("fragments", fragments),
+            whole_number("overlap", overlap),
         )
         checkpoints = check_checkpoints(checkpoint, checkpoint_every, checkpoint_keep)
         super().__init__(lambda core: _core.DiLoCo(core, *settings), on_round, group, checkpoints)

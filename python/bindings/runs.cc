@@ -228,11 +228,14 @@ void bind_diloco(nb::module_& module) {
   WrappedDiLoCo::bind(module, "DiLoCo")
       .def(
           "__init__",
-          [](WrappedDiLoCo* run, const Group& group, std::int64_t sync_every, double outer_lr,
-             double outer_momentum, std::optional<std::int64_t> outer_warmup,
-             std::string_view compression, double weight, std::optional<bool> offload,
-             std::optional<int> quorum, bool limited, std::optional<double> grace) {
-            new (run) WrappedDiLoCo(group, {sync_every,
+          [](WrappedDiLoCo* run, const Group& group, std::int64_t steps,
+             std::optional<double> seconds, double outer_lr, double outer_momentum,
+             std::optional<std::int64_t> outer_warmup, std::string_view compression, double weight,
+             std::optional<bool> offload, std::optional<int> quorum, bool limited,
+             std::optional<double> grace, std::int64_t fragments, std::int64_t overlap) {
+            const Period period =
+                seconds ? Period(std::chrono::duration<double>(*seconds)) : Period(steps);
+            new (run) WrappedDiLoCo(group, {period,
                                             outer_lr,
                                             outer_momentum,
                                             outer_warmup,
@@ -242,10 +245,12 @@ void bind_diloco(nb::module_& module) {
                                             offload,
                                             quorum,
                                             grace_of(limited, grace)});
+            run->options().fragments = fragments;
+            run->options().overlap = overlap;
           },
-          "group"_a, "sync_every"_a, "outer_lr"_a, "outer_momentum"_a, "outer_warmup"_a.none(),
-          "compression"_a, "weight"_a, "offload"_a.none(), "quorum"_a.none(), "limited"_a,
-          "grace"_a.none())
+          "group"_a, "steps"_a, "seconds"_a.none(), "outer_lr"_a, "outer_momentum"_a,
+          "outer_warmup"_a.none(), "compression"_a, "weight"_a, "offload"_a.none(),
+          "quorum"_a.none(), "limited"_a, "grace"_a.none(), "fragments"_a, "overlap"_a)
       .def("step", on_run(&DiLoCo::step), Unlocked())
       .def("swap_in_shared", on_run(&DiLoCo::swap_in_shared), Unlocked())
       .def("swap_out_shared", on_run(&DiLoCo::swap_out_shared), Unlocked())

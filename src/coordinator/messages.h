@@ -108,6 +108,7 @@ struct Pace {
   double step_seconds = 0;      ///< 0 if it has taken no step.
   double round_seconds = 0;     ///< That all the steps of a round would take.
   bool gossips = false;         ///< Its run has a round only when there is cause for one.
+  bool overlaps = false;        ///< It trains on while it is in a round.
   bool summons = false;         ///< It has such a cause, and the others are to come at once.
 };
 
@@ -126,7 +127,9 @@ struct Report {
   bool usable = true;      ///< Its own model could found a run; or, in a step, its gradients count.
   bool on_device = false;  ///< It would exchange through NCCL.
   bool has_work = false;
-  bool full = false;  ///< It took all the steps of a round.
+  bool full = false;      ///< It took all the steps of a round.
+  bool ripe = true;       ///< The rounds since its fragment's last were full too.
+  bool draining = false;  ///< It leaves, but has work in more fragments than this round's.
   std::int64_t steps = 0;
   std::int64_t cursor = 0;  ///< The next number that its loop would get.
   double weight = 1;
@@ -213,6 +216,7 @@ enum class Outcome : std::uint8_t {
   rejected,  ///< The voter's update must be left out.
   unsafe,    ///< Applying the result would overflow.
   damaged,   ///< The donor's own state is not what it was.
+  away,      ///< The attempt needs the voter's training thread, which did not come.
 };
 
 struct Vote {
@@ -356,6 +360,8 @@ struct Begin {
   std::vector<std::uint32_t> changed_buffers;
   bool on_device = false;  ///< All participants would.
   PeerId furthest = 0;     ///< The contributor that took the most steps.
+  bool ripe = false;       ///< Some contributor's fragment is.
+  std::int64_t step = 0;   ///< The run's, before this round.
 };
 
 /// The others wait: enter the round after this one at the next step.

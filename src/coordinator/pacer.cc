@@ -38,6 +38,11 @@ std::size_t Pacer::short_of_quorum(std::span<const Report* const> ready, std::si
 std::optional<Pacer::Clock> Pacer::clock(std::span<const Report* const> ready,
                                          std::size_t live) const {
   if (ready.empty() || ready.front()->lockstep.on) return std::nullopt;
+  // It has had its wait, and now only hands in one fragment after another.
+  const auto drains = [](const Report* one) {
+    return one->urgent && one->has_work && one->steps == 0;
+  };
+  if (std::ranges::any_of(ready, drains)) return Clock{Reason::urgency, 0};
   if (any_urgent(ready)) return Clock{Reason::urgency, std::min(kUrgentSeconds, grace(ready))};
   if (short_of_quorum(ready, live) > 0) return std::nullopt;
   if (std::ranges::any_of(ready, &Report::full)) return Clock{Reason::quorum, grace(ready)};

@@ -52,6 +52,7 @@ std::optional<Begin> Round::attempt(Epoch epoch) {
 
   Begin begin{.epoch = epoch, .donor = donor->id, .founding = founding_};
   begin.number = progress_.round + 1;
+  begin.step = progress_.step;
   begin.on_device = true;
   std::set<std::uint32_t> buffers;
   std::int64_t most_steps = -1;
@@ -76,6 +77,7 @@ std::optional<Begin> Round::attempt(Epoch epoch) {
     if (one.weight <= 0) continue;
 
     begin.full |= one.report.full;
+    begin.ripe |= one.report.ripe;
     buffers.insert(one.report.changed_buffers.begin(), one.report.changed_buffers.end());
     if (one.report.steps > most_steps) {
       most_steps = one.report.steps;

@@ -70,6 +70,13 @@ bool Run::is_uneventful(PeerId id, const Report& report) {
 
 bool Run::vote(PeerId id, const Vote& vote) {
   if (!round_) return false;
+  if (vote.outcome == Outcome::away && vote.epoch == round_->epoch() && roster_.at(id).entry) {
+    round_->leave_out(roster_.name(id), vote.reason);
+    drop(id);
+    roster_.send(id, Followers{});
+    roster_.dismiss(id, Failure::again, vote.reason);
+    return false;
+  }
   round_->vote(id, vote);
   return vote.epoch == round_->epoch() && !round_->agreed() && !round_->needs_attempt();
 }
@@ -146,7 +153,7 @@ bool Run::advance(const std::vector<PeerId>& entrants, bool may_begin) {
   summon(entrants);
   if (!gathered(entrants)) return false;
   if (leave_out_absent(entrants)) return true;
-  if (waits_for_latecomers(entrants)) return false;
+  if (waits_for_latecomers(entrants) || waits_for_follower(entrants)) return false;
   open_round(entrants);
   return true;
 }
@@ -244,6 +251,7 @@ bool Run::send_back(const std::vector<PeerId>& entrants) {
     std::ranges::rotate(donors, donors.begin() + static_cast<std::ptrdiff_t>(id % donors.size()));
     donors.resize(std::min(donors.size(), kMostDonors));
     followers_.insert(id);
+    if (one.pace.overlaps && one.caught_up + 1 == progress_.round) close_behind_.insert(id);
     tell_of_followers();
     roster_.send_back(id, {0, progress_.generation, progress_.round, std::move(donors)});
     any = true;
@@ -314,6 +322,15 @@ bool Run::waits_for_latecomers(const std::vector<PeerId>& entrants) {
          std::ranges::any_of(late, [this](PeerId id) { return followers_.contains(id); });
 }
 
+// Rounds that overlap the steps may follow each other with no gap in which a follower could enter.
+bool Run::waits_for_follower(const std::vector<PeerId>& entrants) {
+  for (const PeerId id : entrants) close_behind_.erase(id);
+  std::erase_if(close_behind_, [this](PeerId id) { return !followers_.contains(id); });
+  if (close_behind_.empty() || all_are_leaving()) return false;
+  const double round = report(entrants.front()).pace.round_seconds;
+  return !has_waited(Wait::follower, std::max(roster_.settings().silence, round));
+}
+
 void Run::open_round(const std::vector<PeerId>& entrants) {
   const bool founding = !alive();
   const bool lockstep = progress_.lockstep = report(entrants.front()).lockstep.on;
@@ -321,6 +338,7 @@ void Run::open_round(const std::vector<PeerId>& entrants) {
     return LockstepRound::admits_newcomers(report(id));
   });
   const std::size_t followers = followers_.size();
+  close_behind_.clear();
   std::vector<Round::Participant> participants;
   for (const PeerId id : entrants) {
     if (!open_to_all && !has_member(id)) continue;
@@ -368,7 +386,8 @@ void Run::choose_members(const Round& round, bool counted) {
     if (one->report.leaving || !one->member) continue;
     slowest = std::min(slowest.value_or(one->report.cursor), one->report.cursor);
   }
-  closing_ = counted && !progress_.lockstep && survivors.size() > 1 &&
+  closing_ = counted && !progress_.lockstep &&
+             (survivors.size() > 1 || survivors.front()->report.draining) &&
              std::ranges::all_of(survivors, [](auto* one) { return one->report.leaving; });
 
   bool reached_end = false;
@@ -377,7 +396,7 @@ void Run::choose_members(const Round& round, bool counted) {
   for (const auto* one : survivors) {
     const Report& report = one->report;
     const bool stays =
-        !report.leaving || closing_ ||
+        !report.leaving || closing_ || report.draining ||
         (slowest && (report.unsure || (report.patient && report.cursor >= *slowest)));
     (stays ? progress_.members : progress_.released).insert(one->id);
     progress_.survivors.insert(one->id);

@@ -58,7 +58,8 @@ class Run {
     leaver,
     quorum,
     urgency,
-    answers
+    answers,
+    follower
   };
 
   const Report& report(PeerId id) const { return roster_.at(id).entry->report; }
@@ -81,6 +82,7 @@ class Run {
   bool send_back(const std::vector<PeerId>& entrants);
   bool gathered(const std::vector<PeerId>& entrants);
   bool waits_for_latecomers(const std::vector<PeerId>& entrants);
+  bool waits_for_follower(const std::vector<PeerId>& entrants);
   bool all_are_leaving() const;
   void tell_of_followers();
   bool leave_out_absent(const std::vector<PeerId>& entrants);
@@ -98,6 +100,7 @@ class Run {
   std::optional<std::size_t> guest_room_;
   Pacer pacer_;
   std::set<PeerId> followers_;
+  std::set<PeerId> close_behind_;  // Followers that lack only the last round.
   std::map<PeerId, std::pair<std::string, std::string>> left_out_;  // With name and reason.
   std::map<PeerId, bool> summoned_;  // To the next round of gossip, and whether at once.
   std::size_t slack_ = 0;            // So many more members may enter to no effect.

@@ -53,11 +53,60 @@ void Dispatcher::rouse() {
   roused_.notify_one();
 }
 
-void Dispatcher::pause(Lock& lock, net::Duration limit) {
-  if (changed_.wait_for(lock, limit) == std::cv_status::no_timeout) return;
+bool Dispatcher::pause(Lock& lock, net::Duration limit) {
+  if (lend(lock)) return true;
+  if (changed_.wait_for(lock, limit) == std::cv_status::no_timeout) return false;
   lock.unlock();
   const std::unique_ptr<Lock, void (*)(Lock*)> relock(&lock, [](Lock* held) { held->lock(); });
   check_interrupt();
+  return false;
+}
+
+bool Dispatcher::lend(Lock& lock) {
+  if (wanted_ == nullptr || wanted_->thread != std::this_thread::get_id() || patient) return false;
+  Loan& loan = *std::exchange(wanted_, nullptr);
+  const std::thread::id borrower = std::exchange(driver_, loan.thread);
+  lock.unlock();
+  try {
+    (*loan.work)();
+  } catch (...) {
+    loan.error = std::current_exception();
+  }
+  lock.lock();
+  driver_ = borrower;
+  loan.returned = true;
+  changed_.notify_all();
+  return true;
+}
+
+bool Dispatcher::borrow(std::thread::id thread, const std::function<void()>& work,
+                        std::optional<net::Duration> patience) {
+  if (thread == std::this_thread::get_id()) {
+    work();
+    return true;
+  }
+  const net::Duration start = session_.env().now();
+  Loan loan{thread, &work};
+  Lock lock(mutex_);
+  wanted_ = &loan;
+  changed_.notify_all();
+  while (!loan.returned) {
+    const bool is_late = patience && session_.env().now() - start > *patience;
+    if (wanted_ != nullptr && (is_late || running_->cancelled || session_.closed())) {
+      wanted_ = nullptr;
+      return false;
+    }
+    changed_.wait_for(lock, Session::kInterruptPeriod);
+  }
+  lock.unlock();
+  if (loan.error) std::rethrow_exception(loan.error);
+  return true;
+}
+
+void Dispatcher::oblige(Job* awaited) {
+  Lock lock(mutex_);
+  if (awaited == nullptr || !background_) return void(lend(lock));
+  while (!awaited->done && !pause(lock, Session::kInterruptPeriod)) continue;
 }
 
 // Runs `work` as the driver, with the lock let go. It gives what was thrown in it. An interruption
@@ -148,7 +197,7 @@ void Dispatcher::take(bool orderly) {
     });
     session_.env().bell().ring();
     while (held_up() || !queue_.empty()) {
-      held_up() ? pause(lock, Session::kInterruptPeriod) : run_next(lock);
+      held_up() ? void(pause(lock, Session::kInterruptPeriod)) : run_next(lock);
     }
   }
   seize();

@@ -36,6 +36,13 @@ class Dispatcher {
   /// Whether a collective is queued or running.
   bool busy() const { return unfinished_ > 0; }
 
+  /// For a running job: has that thread run `work` as the driver, when it next waits here or calls
+  /// oblige(). Throws what that throws. Gives false if it has not come within `patience`.
+  bool borrow(std::thread::id thread, const std::function<void()>& work,
+              std::optional<net::Duration> patience);
+  /// With a job, it waits until that borrows this thread or is done.
+  void oblige(Job* awaited);
+
   /// For a session that is closing: fails what is pending, and ends the communication thread.
   void stop();
 
@@ -48,13 +55,22 @@ class Dispatcher {
  private:
   using Lock = std::unique_lock<std::mutex>;
 
+  struct Loan {
+    std::thread::id thread;
+    const std::function<void()>* work;
+    bool returned = false;
+    std::exception_ptr error;
+  };
+
+  bool lend(Lock& lock);
   bool mine() const { return driver_ == std::this_thread::get_id(); }
   bool vacant() const { return driver_ == std::thread::id(); }
   bool has_work() const;
   void seize();
   void leave();
   void rouse();
-  void pause(Lock& lock, net::Duration limit);
+  /// Says whether this thread was borrowed.
+  bool pause(Lock& lock, net::Duration limit);
   template <class Work>
   void drive_for(Lock& lock, Work work);
   void run_next(Lock& lock);
@@ -71,6 +87,7 @@ class Dispatcher {
   std::condition_variable roused_;
   std::deque<std::shared_ptr<Job>> queue_;
   Job* running_ = nullptr;
+  Loan* wanted_ = nullptr;
   std::thread::id driver_;
   int depth_ = 0;
   bool stopped_ = false;

@@ -80,11 +80,21 @@ void Buffers::capture() {
 }
 
 void Buffers::swap_in() {
-  read(local_);
+  set_aside();
   restore();
 }
 
+void Buffers::restore_untouched() {
+  read(aside_);
+  for (std::size_t i = 0; i < views_.size(); ++i) {
+    if (same(part(aside_, i), part(local_, i)))
+      copy_bytes(part(aside_, i).data(), part(shared_, i));
+  }
+  swap_out();
+}
+
 std::vector<std::uint32_t> Buffers::collect() {
+  aside_ = {};
   read(local_);
   std::vector<std::uint32_t> changed;
   for (std::uint32_t i = 0; i < views_.size(); ++i) {
@@ -175,8 +185,12 @@ void Buffers::copy_from(Wire& wire, std::span<const std::uint32_t> indices, std:
   }
 }
 
-void Buffers::apply() {
+void Buffers::adopt_result() {
   if (!result_.empty()) shared_ = std::exchange(result_, {});
+}
+
+void Buffers::apply() {
+  adopt_result();
   local_ = {};
   restore();
 }

@@ -27,12 +27,15 @@ class Buffers {
 
   void capture();
   void restore() { write(shared_); }
+  /// The same for those that have not changed since collect(). The rest go to the next round.
+  void restore_untouched();
+  void set_aside() { read(aside_); }
   void swap_in();
-  void swap_out() { write(std::exchange(local_, {})); }
+  void swap_out() { write(std::exchange(aside_, {})); }
 
-  /// Gives the buffers the values that collect() read.
+  /// Gives the buffers the values that collect() or a later set_aside() read.
   void put_back() {
-    if (!local_.empty()) write(local_);
+    if (!local_.empty()) write(aside_.empty() ? local_ : aside_);
   }
 
   /// Reads the buffers for a round, and gives those that differ from the shared copy.
@@ -44,7 +47,9 @@ class Buffers {
   void exchange(Wire& wire, std::span<const std::uint32_t> changed, std::size_t source,
                 std::span<const double> shares);
   void forget_result() { result_.clear(); }
-  /// Makes what was exchanged the shared copy, and writes that to the buffers.
+  /// Makes what was exchanged the shared copy.
+  void adopt_result();
+  /// That, and writes it to the buffers.
   void apply();
 
   std::uint64_t fingerprint() const;
@@ -65,6 +70,7 @@ class Buffers {
   // Each holds all buffers, one after another.
   Bytes shared_;
   Bytes local_;
+  Bytes aside_;
   Bytes result_;
 };
 

@@ -47,6 +47,8 @@ class Defense {
   /// For peers to compare.
   static std::string describe(const DefenseOptions& options);
 
+  /// Whether it needs the caller's tensors in each round.
+  bool scores() const { return static_cast<bool>(validation_.loss); }
   /// How many guests it withstands beside so many owners, of which some are known to be faulty.
   std::size_t guests_beside(std::size_t owners, std::size_t faulty = 0) const;
 

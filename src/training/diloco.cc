@@ -2,12 +2,11 @@
 
 #include <fmt/format.h>
 
-#include <charconv>
-
 #include "base/log.h"
 #include "base/scope.h"
 #include "robust/zeno.h"
 #include "training/donor.h"
+#include "training/flight.h"
 #include "training/follower.h"
 #include "training/host.h"
 #include "training/sharer.h"
@@ -18,37 +17,29 @@ namespace {
 
 using namespace coordinator;
 using training::Ballot;
-using training::require;
+using training::Flight;
 
 constexpr double kLeastGuestGrace = 1;
+constexpr double kStepsToAttend = 3;
 
 struct Terminated {};
 
 DiLoCoOptions checked(DiLoCoOptions o) {
-  require(o.sync_every >= 1, "sync_every must be at least 1", static_cast<double>(o.sync_every));
   training::check_outer_step(o.outer_lr, o.outer_momentum, o.outer_warmup);
   training::check_pace(o.quorum, o.grace);
   return o;
 }
 
-template <class Number>
-Number setting_of(const Spec& spec, const std::string& key) {
-  const std::string& text = std::ranges::find(spec, key, &Spec::value_type::first)->second;
-  Number number{};
-  std::from_chars(text.data(), text.data() + text.size(), number);
-  return number;
-}
-
 }  // namespace
 
-/// Counts a peer's steps, and makes every `sync_every`th a round.
+/// Counts a peer's steps, and starts and ends its rounds.
 class DiLoCo::Trainer final : public training::Sharer {
  public:
   Trainer(DiLoCo* run, Group group, Model model, DiLoCoOptions options)
       : Sharer(std::move(group), options.weight, options.checkpoint),
         run_(run),
         options_(checked(std::move(options))),
-        warmup_(training::warmup_rounds(options_.outer_warmup, options_.sync_every)) {
+        schedule_(options_) {
     if (session_.is_guest()) {
       take_settings(visit_.emplace(session_).spec());
     } else {
@@ -66,22 +57,27 @@ class DiLoCo::Trainer final : public training::Sharer {
   void step() {
     require_member();
     note_step();
-    const bool called_in =
-        visit_ ? session_.is_due(holds_.round) || session_.is_out() : session_.called_in();
-    if (++steps_ == options_.sync_every || called_in) {
-      round(false);
-    } else if (host_ && host_->lead() >= seconds_left() && 4 * steps_ >= options_.sync_every) {
-      const Session::Turn turn(session_);
-      host_->call_early(seconds_left());
-    }
-    if (host_ && host_->wants_frozen()) {
-      const Session::Turn turn(session_);
-      host_->shelve_frozen();
+    ++steps_;
+    if (flight_) watch_flight();
+    if (!flight_ && state_ == State::member) {
+      if (progress() < 1 && !is_called_in()) {
+        serve_guests();
+      } else if (options_.overlap > 0 && !session_.is_out()) {
+        take_off();
+      } else {
+        round(false);
+      }
     }
     heed_termination();
   }
 
+  void finish() override {
+    if (flight_) touch_down();
+    Sharer::finish();
+  }
+
   void abandon() override {
+    flight_.reset();
     Member::abandon();
     donor_.reset();
     host_.reset();
@@ -91,11 +87,9 @@ class DiLoCo::Trainer final : public training::Sharer {
     if (swapped_ == in)
       throw Error(in ? "shared() cannot be nested" : "the shared model is not swapped in");
     const Session::Turn turn(session_);
+    if (flight_) abandoning_on_error([this] { complete_flight(); });
     // Once the peer has left in good order, its tensors are the shared model.
-    if (model_) {
-      in ? model_->swap_in(!session_.followers().empty() || !session_.guests().empty())
-         : model_->swap_out();
-    }
+    if (model_) in ? model_->swap_in() : model_->swap_out();
     swapped_ = in;
   }
 
@@ -113,25 +107,26 @@ class DiLoCo::Trainer final : public training::Sharer {
   }
 
   Spec spec() const override {
-    Spec spec{{"the strategy", "DiLoCo"},
-              {"sync_every", fmt::to_string(options_.sync_every)},
-              {"outer_lr", fmt::to_string(options_.outer_lr)},
-              {"outer_momentum", fmt::to_string(options_.outer_momentum)},
-              {"outer_warmup", fmt::to_string(warmup_)},
-              {"compression", std::string(to_string(options_.compression))},
-              {"defense", training::Defense::describe(options_.defense)}};
+    Spec spec{{"the strategy", "DiLoCo"}};
+    schedule_.describe(spec);
+    spec.insert(spec.end(), {{"outer_lr", fmt::to_string(options_.outer_lr)},
+                             {"outer_momentum", fmt::to_string(options_.outer_momentum)},
+                             {"compression", std::string(to_string(options_.compression))},
+                             {"defense", training::Defense::describe(options_.defense)}});
     training::describe_pace(spec, options_.quorum, options_.grace);
     model_->describe(spec);
     return spec;
   }
 
+  // A guest waits for each of its rounds.
   void take_settings(const Spec& run) {
+    options_.overlap = 0;
     if (run.empty()) return;
-    options_.sync_every = setting_of<std::int64_t>(run, "sync_every");
-    options_.outer_lr = setting_of<double>(run, "outer_lr");
-    options_.outer_momentum = setting_of<double>(run, "outer_momentum");
-    options_.compression =
-        parse_compression(std::ranges::find(run, "compression", &Spec::value_type::first)->second);
+    training::Schedule::read(run, options_);
+    schedule_ = training::Schedule(options_);
+    options_.outer_lr = training::number_of(run, "outer_lr");
+    options_.outer_momentum = training::number_of(run, "outer_momentum");
+    options_.compression = parse_compression(training::setting_of(run, "compression"));
   }
 
   void check_fit() const {
@@ -153,13 +148,97 @@ class DiLoCo::Trainer final : public training::Sharer {
     }
   }
 
-  double seconds_left() const {
-    return step_seconds_ * static_cast<double>(options_.sync_every - steps_);
+  std::int64_t next_round() const { return holds_.round + 1; }
+  double round_seconds() const { return schedule_.seconds_to(next_round(), step_seconds_); }
+  double progress() const {
+    return schedule_.progress(next_round(), steps_,
+                              net::seconds(session_.env().now() - decided_at_));
+  }
+  bool is_called_in() const {
+    return visit_ ? session_.is_due(holds_.round) || session_.is_out() : session_.called_in();
+  }
+
+  void serve_guests() {
+    if (!host_) return;
+    const double done = progress();
+    const double seconds_left = round_seconds() * (1 - done);
+    const bool calls = host_->lead() >= seconds_left && done >= 0.25;
+    if (!calls && !host_->wants_frozen()) return;
+    const Session::Turn turn(session_);
+    if (calls) host_->call_early(seconds_left);
+    host_->shelve_frozen();
+  }
+
+  template <class Work>
+  void abandoning_on_error(Work work) {
+    try {
+      work();
+    } catch (...) {
+      abandon();
+      throw;
+    }
+  }
+
+  // Zeno scores before the next step, so that no owner waits for another's loop.
+  void take_off() {
+    const Session::Floor floor(session_);
+    const net::Duration start = session_.env().now();
+    abandoning_on_error([this] {
+      {
+        const Session::Turn turn(session_);
+        const auto work = [this, report = standing(false)]() mutable {
+          outcome_ = insist(report);
+          advance(outcome_.commit);
+        };
+        const double patience = std::max(session_.self().silence, kStepsToAttend * step_seconds_);
+        flight_.emplace(
+            session_, work,
+            options_.grace.limited() ? std::optional(net::from_seconds(patience)) : std::nullopt);
+        model_->freeze(next_round(), [this](const std::function<void()>& use) {
+          flight_->attend([&] {
+            const ScopedValue calling(in_callback_, true);
+            use();
+          });
+        });
+        flight_->start();
+      }
+      flight_->oblige(defense_ && defense_->scores());
+    });
+    stalled_ = session_.env().now() - start;
+  }
+
+  // It lands after `overlap` steps however soon it is over, so that a run repeats.
+  void watch_flight() {
+    flight_->oblige(false);
+    const bool is_needed = flight_->is_over() && (flight_->needs_trainer() || is_called_in() ||
+                                                  (schedule_.is_timed() && progress() >= 1));
+    if (is_needed || steps_ - brought_ >= options_.overlap) touch_down();
+  }
+
+  void complete_flight() {
+    saving_on_error([this] {
+      flight_->complete();
+      return outcome_;
+    });
+  }
+
+  void touch_down() {
+    conclude(false, [this] {
+      complete_flight();
+      model_->locate();
+      outcome_.seconds = net::seconds(stalled_);
+      return outcome_;
+    });
+  }
+
+  void rejoin() override {
+    if (flight_ && flight_->is_aloft()) throw Flight::Grounded{};
+    Member::rejoin();
   }
 
   // Guests get less time than owners do, since any of them could take it in every round.
   training::Host::Timing guests_timing() const {
-    const double round = step_seconds_ * static_cast<double>(options_.sync_every);
+    const double round = round_seconds();
     if (!options_.grace.limited()) return {round, std::max(session_.self().silence, round)};
     const double usual = std::max(kLeastGuestGrace, round / 4);
     return {round, std::min(usual, options_.grace.seconds().value_or(usual))};
@@ -197,7 +276,8 @@ class DiLoCo::Trainer final : public training::Sharer {
     Commit& commit = result.commit;
     commit.counted = state_ == State::member && commit.record.number != record_.number;
     if (!commit.counted) commit.record.rejected.clear();
-    commit.released = report.leaving || commit.epoch == 0 || (commit.released && has_loop_);
+    commit.released = (report.leaving && !(report.draining && commit.counted)) ||
+                      commit.epoch == 0 || (commit.released && has_loop_);
     if (commit.released) session_.withdraw(commit.run);
     result.bytes_sent = visit_->take_bytes_sent();
     return result;
@@ -207,24 +287,30 @@ class DiLoCo::Trainer final : public training::Sharer {
     const bool joining = state_ == State::joining;
     if (!joining) model_->locate();  // This may log.
     Report report = Member::report(leaving);
-    report.on_device = !defense_ && model_->wants_nccl();
+    // NCCL would run on the stream that the caller trains on.
+    report.on_device = !defense_ && options_.overlap == 0 && model_->wants_nccl();
     if (defense_) report.guest_room = defense_->guests_beside(session_.view().members.size());
     report.pace = pace(options_.grace, options_.quorum);
-    report.pace.round_seconds = step_seconds_ * static_cast<double>(options_.sync_every);
+    report.pace.round_seconds = round_seconds();
+    report.pace.overlaps = options_.overlap > 0;
     if (joining) return report;
     report.urgent = leaving && report.stopped &&
                     (options_.grace.limited() || training::Termination::requested());
     if (options_.transform && (steps_ > 0 || model_->parameters_moved()))
-      model_->transform(options_.transform);
+      model_->transform(options_.transform, next_round());
     report_work(report);
-    report.full = !is_short();
-    const bool first_try = leaving && !std::exchange(left_once_, true);
+    report.full = is_full_ = steps_ > 0 && progress() >= 1;
+    report.ripe = full_rounds_ + 1 >= options_.fragments;
+    if (steps_ > 0 || owed_ == 0) owed_ = report.has_work ? options_.fragments : 0;
+    report.draining = leaving && report.has_work && owed_ > 1;
+    const bool first_try = leaving && !report.draining && !std::exchange(left_once_, true);
     report.unsure = first_try && !has_loop_;
     report.patient = first_try || finished_;
     return report;
   }
 
   void restate(Report& report, Occasion occasion) override {
+    if (flight_ && flight_->is_aloft() && flight_->was_away()) throw Flight::Grounded{};
     Sharer::restate(report, occasion);
     report.follows = session_.engine() != nullptr && session_.engine()->name() == "stream" &&
                      (!follower_ || !follower_->gave_up()) &&
@@ -239,12 +325,26 @@ class DiLoCo::Trainer final : public training::Sharer {
             .look_ahead = true};
   }
 
-  // Momentum sized for a whole round would carry a short one too far.
   Ballot attempt(Wire& wire, const Begin& begin) override {
-    if (std::ranges::count(begin.fetchers, session_.self().id) > 0) follower_.reset();
-    const kernels::OuterStep step = outer_step(!begin.full || begin.number <= warmup_);
-    if (!defense_) return model_->attempt(wire, begin, step, nullptr);
+    if (std::ranges::count(begin.fetchers, session_.self().id) > 0) {
+      follower_.reset();
+      replaced_ = true;
+    }
+    was_full_ = begin.full;
+    try {
+      if (flight_) return exchange(wire, begin);
+    } catch (const Flight::Away&) {
+      return {Outcome::away, "its loop did not come to a step while the round needed its model"};
+    }
     const ScopedValue calling(in_callback_, true);
+    return exchange(wire, begin);
+  }
+
+  // Momentum sized for a whole round would carry a short one too far.
+  Ballot exchange(Wire& wire, const Begin& begin) {
+    const kernels::OuterStep step =
+        outer_step(!begin.full || !begin.ripe || schedule_.warms_up(begin));
+    if (!defense_) return model_->attempt(wire, begin, step, nullptr);
     const auto add_guests = [&](training::Offers& offers) {
       if (host_) host_->collect(wire, guests_timing(), offers);
     };
@@ -262,10 +362,29 @@ class DiLoCo::Trainer final : public training::Sharer {
     follower_->catch_up(behind);
   }
 
-  bool is_short() const override { return steps_ < options_.sync_every; }
+  bool is_short() const override { return !is_full_ || schedule_.is_timed(); }
 
   std::string fate_of_steps() const override {
     return fmt::format("its {} steps for that round are dropped", steps_);
+  }
+
+  // From here on, followers and guests get the new state.
+  void advance(const Commit& commit) {
+    model_->advance(commit.counted);
+    served_round_ = commit.record.number;
+    decided_at_ = session_.env().now();
+  }
+
+  void deliver(const Commit& commit, bool afresh) override {
+    using kernels::Landing;
+    afresh |= std::exchange(replaced_, false);
+    if (!flight_) advance(commit);
+    flight_.reset();
+    if (visit_ && !afresh) model_->select(record_.number);
+    const bool blends = !afresh && steps_ > brought_;
+    model_->land(afresh ? Landing::whole : blends ? Landing::blend : Landing::fragment);
+    owed_ = afresh ? 0 : blends ? options_.fragments : std::max<std::int64_t>(owed_ - 1, 0);
+    full_rounds_ = afresh || !was_full_ ? 0 : full_rounds_ + 1;
   }
 
   void committed(const Commit& commit) override {
@@ -276,8 +395,8 @@ class DiLoCo::Trainer final : public training::Sharer {
       donor_.reset();
       host_.reset();
     } else if (!donor_ && !visit_) {
-      if (defense_) host_.emplace(session_, *model_, holds_.round, options_.grace.limited());
-      donor_.emplace(session_, *model_, holds_.round, host_ ? &*host_ : nullptr);
+      if (defense_) host_.emplace(session_, *model_, served_round_, options_.grace.limited());
+      donor_.emplace(session_, *model_, served_round_, host_ ? &*host_ : nullptr);
     }
   }
 
@@ -288,7 +407,7 @@ class DiLoCo::Trainer final : public training::Sharer {
 
   DiLoCo* run_;
   DiLoCoOptions options_;
-  std::int64_t warmup_;
+  training::Schedule schedule_;
   std::optional<training::Defense> defense_;
   std::optional<training::Host> host_;          // While it is a member of a defended run.
   std::optional<training::Visit> visit_;        // A guest's.
@@ -296,6 +415,18 @@ class DiLoCo::Trainer final : public training::Sharer {
   std::optional<training::Follower> follower_;  // While it catches up.
   bool left_once_ = false;
   bool swapped_ = false;
+
+  std::int64_t served_round_ = 0;  // Of the shared model, which may be ahead of the tensors.
+  net::Duration decided_at_{};
+  bool is_full_ = false;          // This peer's part in its last round.
+  bool was_full_ = false;         // Anybody's.
+  bool replaced_ = true;          // The tensors have not been through the state that it holds.
+  std::int64_t full_rounds_ = 0;  // In a row.
+  std::int64_t owed_ = 0;         // So many of the next rounds have fragments that hold its work.
+
+  Result outcome_;                // The flight's.
+  net::Duration stalled_{};       // By its start.
+  std::optional<Flight> flight_;  // Last, since it uses the rest.
 };
 
 DiLoCo::DiLoCo(Group group, Model model, DiLoCoOptions options)

@@ -64,8 +64,11 @@ bool answer(SharedModel& model, std::int64_t round, engines::Link& link,
 
   const std::size_t index = question.part;
   const SharedModel::Applied& applied = model.applied();
-  if (round > needs || model.spoiled() || (wants_result && applied.kind == Kind::gone) ||
-      index >= (wants_result ? replica.chunks() : count_pieces(replica))) {
+  const std::size_t chunks = applied.copy.empty() ? replica.chunks() : applied.copy.size();
+  const bool has_it = !wants_result ? index < count_pieces(replica)
+                                    : applied.kind == Kind::nothing ||
+                                          (applied.kind != Kind::gone && index < chunks);
+  if (round > needs || model.spoiled() || !has_it) {
     link.send(state_header(wants_result ? Says::result_gone : Says::piece_gone, from, round), room);
   } else if (!wants_result) {
     const Piece piece(replica, index);
@@ -76,8 +79,10 @@ bool answer(SharedModel& model, std::int64_t round, engines::Link& link,
     link.send(state_header(Says::no_result, from, index), room);
   } else {
     const Says what = applied.kind == Kind::plain ? Says::plain_result : Says::momentum_result;
-    link.send(state_header(what, from, index, replica.chunk_bytes(index)),
-              applied.copy.empty() ? replica.result(index) : applied.copy[index].data());
+    const auto bytes = applied.copy.empty()
+                           ? std::span{replica.result(index), replica.chunk_bytes(index)}
+                           : std::span{applied.copy[index]};
+    link.send(state_header(what, from, index, bytes.size()), bytes.data());
   }
   return true;
 }

@@ -139,7 +139,10 @@ void Follower::choose_phase() {
   }
   wants_result_ = newest_ > round_;
   result_begun_ = false;
-  if (wants_result_) result_.reset(replica_.chunks());
+  if (!wants_result_) return;
+  model_.select(round_ + 1);
+  result_.reset(replica_.chunks());
+  if (result_.missing == 0) choose_phase();
 }
 
 // A round has gone by. That is no setback if it has more pieces than it ever had.

@@ -38,7 +38,7 @@ void Frozen::capture() {
 
 std::uint64_t Frozen::fingerprint() const { return hash(std::as_bytes(std::span{hashes_})); }
 
-void Frozen::donate(Wire& wire, std::span<const std::size_t> fetchers) {
+void Frozen::donate(Wire& wire, std::span<const std::size_t> fetchers, const Attend& attend) {
   std::vector<std::vector<std::uint64_t>> theirs(fetchers.size(), hashes_);
   std::vector<Outgoing> outgoing;
   std::vector<Incoming> incoming;
@@ -48,28 +48,32 @@ void Frozen::donate(Wire& wire, std::span<const std::size_t> fetchers) {
   }
   transfer(wire, outgoing, incoming);
 
-  for (std::size_t i = 0; i < views_.size(); ++i) {
-    const auto fill = [&view = views_[i]](std::size_t offset, std::span<std::byte> chunk) {
-      kernels::copy(view.place, chunk.data(), bytes_of(view) + offset, chunk.size());
-      return chunk;
-    };
-    outgoing.clear();
-    for (std::size_t k = 0; k < fetchers.size(); ++k) {
-      if (theirs[k][i] != hashes_[i]) outgoing.push_back({fetchers[k], views_[i].bytes(), fill});
+  if (std::ranges::count(theirs, hashes_) == std::ssize(theirs)) return;
+  attend([&] {
+    for (std::size_t i = 0; i < views_.size(); ++i) {
+      const auto fill = [&view = views_[i]](std::size_t offset, std::span<std::byte> chunk) {
+        kernels::copy(view.place, chunk.data(), bytes_of(view) + offset, chunk.size());
+        return chunk;
+      };
+      outgoing.clear();
+      for (std::size_t k = 0; k < fetchers.size(); ++k) {
+        if (theirs[k][i] != hashes_[i]) outgoing.push_back({fetchers[k], views_[i].bytes(), fill});
+      }
+      transfer(wire, outgoing, {});
     }
-    transfer(wire, outgoing, {});
-  }
+  });
 }
 
-void Frozen::fetch(Wire& wire, std::size_t donor) {
+void Frozen::fetch(Wire& wire, std::size_t donor, const Attend& attend) {
   std::vector<std::uint64_t> wanted(hashes_.size());
   const Outgoing own = Outgoing::of(donor, std::as_bytes(std::span{hashes_}));
   const Incoming theirs = Incoming::of(donor, std::as_writable_bytes(std::span{wanted}));
   transfer(wire, {&own, 1}, {&theirs, 1});
-  adopt(wanted, [&](std::size_t, std::span<std::byte> into) {
+  const Fetch receive = [&](std::size_t, std::span<std::byte> into) {
     const Incoming incoming = Incoming::of(donor, into);
     transfer(wire, {}, {&incoming, 1});
-  });
+  };
+  if (wanted != hashes_) attend([&] { adopt(wanted, receive); });
 }
 
 void Frozen::adopt(std::span<const std::uint64_t> wanted, const Fetch& fetch) {

@@ -6,6 +6,7 @@
 
 #include "atoll/tensor.h"
 #include "group/wire.h"
+#include "training/tensors.h"
 
 namespace libatoll::training {
 
@@ -25,8 +26,8 @@ class Frozen {
   void adopt(std::span<const std::uint64_t> wanted, const Fetch& fetch);
 
   /// Gives each fetcher those of the donor's tensors that differ from its own.
-  void donate(Wire& wire, std::span<const std::size_t> fetchers);
-  void fetch(Wire& wire, std::size_t donor);
+  void donate(Wire& wire, std::span<const std::size_t> fetchers, const Attend& attend = at_once);
+  void fetch(Wire& wire, std::size_t donor, const Attend& attend = at_once);
 
  private:
   std::vector<TensorView> views_;

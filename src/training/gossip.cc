@@ -39,7 +39,7 @@ GossipOptions completed(GossipOptions o) {
     throw std::invalid_argument("outer_lr, outer_momentum and outer_warmup need the method diloco");
   if (waits && (o.quorum || o.grace))
     throw std::invalid_argument("quorum and grace need the method push-sum");
-  o.sync_every = o.sync_every.value_or(outer ? usual.sync_every : 1);
+  o.sync_every = o.sync_every.value_or(outer ? usual.sync_every.steps() : 1);
   require(*o.sync_every >= 1, "sync_every must be at least 1", static_cast<double>(*o.sync_every));
   require(o.average_every.value_or(1) >= 1, "average_every must be at least 1",
           static_cast<double>(o.average_every.value_or(1)));

@@ -40,6 +40,12 @@ std::size_t count_questions(SharedModel& model) {
   return count;
 }
 
+std::vector<Flat> forms_of(const SharedModel& model) {
+  std::vector<Flat> forms;
+  while (forms.size() < model.fragments()) forms.push_back(model.form(std::ssize(forms) + 1));
+  return forms;
+}
+
 }  // namespace
 
 void Host::Penalty::note(bool missed, double wait, net::Duration now) {
@@ -52,9 +58,8 @@ Host::Host(Session& session, SharedModel& model, const std::int64_t& round, bool
       model_(model),
       round_(round),
       calls_early_(calls_early),
-      form_(model.form()),
-      most_questions_(4 * count_questions(model) + 1024),
-      values_(form_.room()) {}
+      forms_(forms_of(model)),
+      most_questions_(4 * count_questions(model) + 1024) {}
 
 void Host::update_list() {
   if (std::exchange(open_round_, round_) != round_) {
@@ -118,8 +123,7 @@ bool Host::serve(Guest& guest, engines::Link& link) {
 
   // The time in which this peer did not read is not the guest's.
   if (guest.uploading) *guest.uploading += pause_;
-  const double limit =
-      3 * session_.self().silence + static_cast<double>(form_.layout().wire_bytes()) / kTrickle;
+  const double limit = 3 * session_.self().silence + static_cast<double>(upload_bytes()) / kTrickle;
   if (guest.uploading && frames == 0 && net::seconds(now - *guest.uploading) > limit) {
     throw Misconduct{fmt::format("it trickles: its update was not complete after {:.0f} s", limit)};
   }
@@ -161,6 +165,7 @@ bool Host::take(Guest& guest, engines::Link& link, const net::Header& header,
 
 void Host::take_chunk(Guest& guest, const net::Header& header, std::span<const std::byte> payload) {
   const auto from = static_cast<std::int64_t>(header.epoch);
+  const Flat& form = form_from(from);
   const bool gives_up = header.sequence == static_cast<std::uint64_t>(Says::bad_update);
   if (from > guest.from) {
     guest.from = from;
@@ -171,8 +176,8 @@ void Host::take_chunk(Guest& guest, const net::Header& header, std::span<const s
   }
   if (from < guest.from || guest.complete)
     throw Misconduct{"it floods: it sent more than one update for a round"};
-  if (!gives_up && (header.part != guest.chunks || guest.chunks == form_.chunks() ||
-                    payload.size() != form_.bytes(guest.chunks))) {
+  if (!gives_up && (header.part != guest.chunks || guest.chunks == form.chunks() ||
+                    payload.size() != form.bytes(guest.chunks))) {
     throw Misconduct{fmt::format("its update has the wrong size: part {} has {} bytes", header.part,
                                  payload.size())};
   }
@@ -180,16 +185,16 @@ void Host::take_chunk(Guest& guest, const net::Header& header, std::span<const s
   if (gives_up) {
     guest.flaw = "its update holds NaN or infinity, or would overflow";
   } else if (guest.flaw.empty() && from == round_ && !waited_) {
-    form_.decode(guest.chunks, payload.data(), values_.data());
+    values_.resize(form.count(guest.chunks));
+    form.decode(guest.chunks, payload.data(), values_.data());
     const auto* const values = reinterpret_cast<const std::byte*>(values_.data());
-    if (!std::isfinite(kernels::peak(DType::float32, values, form_.count(guest.chunks)))) {
+    if (!std::isfinite(kernels::peak(DType::float32, values, form.count(guest.chunks)))) {
       guest.flaw = "its update holds NaN or infinity";
-    } else if (!form_.is_padded(guest.chunks, values_.data())) {
+    } else if (!form.is_padded(guest.chunks, values_.data())) {
       throw Misconduct{"its update has the wrong size: it has values where the model has none"};
     }
     try {
-      updates_.write(guest.shelf * form_.layout().wire_bytes() + form_.offset(guest.chunks),
-                     payload);
+      updates_.write(guest.shelf * upload_bytes() + form.offset(guest.chunks), payload);
     } catch (const Error& error) {
       log::warning("{}", error.what());
       guest.flaw = "its host had no room for its update";
@@ -197,7 +202,7 @@ void Host::take_chunk(Guest& guest, const net::Header& header, std::span<const s
   } else if (guest.flaw.empty()) {
     guest.flaw = kLate;
   }
-  guest.complete = gives_up || ++guest.chunks == form_.chunks();
+  guest.complete = gives_up || ++guest.chunks == form.chunks();
   if (!guest.complete) return;
   guest.uploading.reset();
   guest.slow = calls_early_ && guest.called.has_value();
@@ -232,7 +237,11 @@ bool Host::answer_extra(engines::Link& link, const net::Header& question) {
 
 // The caller's tensors may move while it trains, so guests get them from a copy.
 void Host::shelve_frozen() {
-  if (!wants_frozen_.exchange(false)) return;
+  if (wants_frozen_) model_.attend([this] { copy_frozen(); });
+}
+
+void Host::copy_frozen() {
+  wants_frozen_ = false;
   model_.locate();
   std::vector<std::size_t> offsets{0};
   std::vector<std::byte> staging(net::kChunkBytes);
@@ -260,7 +269,7 @@ bool Host::is_near(const Guest& guest) const {
 
 // For a step, a result's download and an update's upload.
 double Host::allowance() const {
-  return session_.self().silence + 2 * static_cast<double>(form_.layout().wire_bytes()) / kSlowLink;
+  return session_.self().silence + 2 * static_cast<double>(upload_bytes()) / kSlowLink;
 }
 
 void Host::call(const std::function<bool(const Guest&)>& due) {
@@ -341,6 +350,7 @@ void Host::wait_for_updates(Wire& wire, const Timing& timing) {
 
 void Host::collect(Wire& wire, const Timing& timing, Offers& offers) {
   update_list();
+  if (upload_bytes() == 0) return;
   if (!waited_) wait_for_updates(wire, timing);
   waited_ = true;
   for (const std::string& name : gone_) offers.absent[name] = {kWentAway, true};
@@ -350,9 +360,10 @@ void Host::collect(Wire& wire, const Timing& timing, Offers& offers) {
       continue;
     }
     guest.proven = true;
-    const auto read = [this, start = guest.shelf * form_.layout().wire_bytes()](std::size_t chunk,
-                                                                                std::byte* room) {
-      updates_.read(start + form_.offset(chunk), {room, form_.bytes(chunk)});
+    const auto read = [this, start = guest.shelf * upload_bytes()](std::size_t chunk,
+                                                                   std::byte* room) {
+      const Flat& form = form_from(round_);
+      updates_.read(start + form.offset(chunk), {room, form.bytes(chunk)});
       return room;
     };
     offers.updates.push_back({guest.member.name, guest.member.slot, true, guest.flaw, read});

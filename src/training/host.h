@@ -33,7 +33,7 @@ class Host {
   double lead() const { return lead_; }
   /// Whether a guest waits for shelve_frozen(). For any thread.
   bool wants_frozen() const { return wants_frozen_; }
-  /// Copies the frozen tensors for the guests, if one has asked. For the training thread.
+  /// Copies the frozen tensors for the guests, if one has asked.
   void shelve_frozen();
   /// Waits for the updates of the open round, and adds them.
   void collect(Wire& wire, const Timing& timing, Offers& offers);
@@ -77,6 +77,7 @@ class Host {
   };
 
   void update_list();
+  void copy_frozen();
   /// These throw Misconduct.
   bool serve(Guest& guest, engines::Link& link);
   bool take(Guest& guest, engines::Link& link, const net::Header& header,
@@ -85,6 +86,9 @@ class Host {
   bool answer_extra(engines::Link& link, const net::Header& question);
 
   bool has_delivered(const Guest& guest) const { return guest.from == round_ && guest.complete; }
+  /// Of an update from that round.
+  const Flat& form_from(std::int64_t round) const { return forms_[round % forms_.size()]; }
+  std::size_t upload_bytes() const { return form_from(round_).layout().wire_bytes(); }
   bool is_near(const Guest& guest) const;
   double allowance() const;
   void call(const std::function<bool(const Guest&)>& due);
@@ -94,7 +98,7 @@ class Host {
   SharedModel& model_;
   const std::int64_t& round_;
   const bool calls_early_;
-  const Flat form_;
+  const std::vector<Flat> forms_;     // By fragment.
   const std::size_t most_questions_;  // Of one guest in one round.
 
   std::map<coordinator::PeerId, Guest> guests_;

@@ -116,6 +116,10 @@ Report Member::report(bool leaving) {
 }
 
 Member::Result Member::agree(Report report) {
+  return saving_on_error([&] { return insist(report); });
+}
+
+Member::Result Member::insist(Report& report) {
   // A process that is about to be killed cannot wait long for a coordinator.
   const std::function<void()> check = [this, heard = session_.env().now()]() mutable {
     const net::Duration now = session_.env().now();
@@ -126,9 +130,12 @@ Member::Result Member::agree(Report report) {
   Session::Bounds bounds = session_.bounds;
   bounds.check = &check;
   const ScopedValue bounded(session_.bounds, bounds);
+  return persist(report);
+}
 
+Member::Result Member::saving_on_error(const std::function<Result()>& agreement) {
   try {
-    return persist(report);
+    return agreement();
   } catch (const Error&) {
     try {
       if (state_ == State::member) save(true);
@@ -150,7 +157,7 @@ Member::Result Member::persist(Report& report) {
       session_.enter(Purpose::train, report);
       if (decide(result)) return result;
     } catch (const Removed&) {
-      session_.rejoin();
+      rejoin();
       occasion = Occasion::rejoined;
     }
   }
@@ -237,7 +244,7 @@ void Member::record(const Result& result, double seconds) {
   {
     const std::lock_guard lock(mutex_);
     last_round_ = Round{record_.number,    record_.step,      record_.contributors,
-                        record_.rejected,  record_.metrics,   seconds,
+                        record_.rejected,  record_.metrics,   result.seconds + seconds,
                         result.bytes_sent, holds_.generation, record_.scores};
   }
   empty_rounds_ = record_.contributors.empty() ? empty_rounds_ + 1 : 0;

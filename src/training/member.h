@@ -38,6 +38,7 @@ class Member {
     coordinator::Commit commit;
     std::uint64_t bytes_sent = 0;
     bool own_update_bad = false;
+    double seconds = 0;  ///< That it took of the caller's time before record()'s.
   };
   enum class State { joining, member, too_late, left };
 
@@ -55,8 +56,12 @@ class Member {
   coordinator::Report report(bool leaving);
   /// Goes on through restarts of the coordinator, and through this peer's own removal.
   Result agree(coordinator::Report report);
+  /// The two halves of that. The first is for whichever thread drives the session.
+  Result insist(coordinator::Report& report);
+  Result saving_on_error(const std::function<Result()>& agreement);
   /// The part of that which talks to the others.
   virtual Result persist(coordinator::Report& report);
+  virtual void rejoin() { session_.rejoin(); }
   /// Why a report is sent, or sent again.
   enum class Occasion : std::uint8_t { first, again, rejoined };
   /// Adds to a report what may change until the commit.

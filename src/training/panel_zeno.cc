@@ -83,6 +83,10 @@ class WeightedSum final : public Reduction {
   std::vector<std::byte> wire_ = std::vector<std::byte>(kernels::kMaxChunkBytes);
 };
 
+void add_up(Panel& panel, const std::vector<double>& weights) {
+  if (!weights.empty() && std::ranges::max(weights) > 0) WeightedSum(panel, weights).run();
+}
+
 class Scoring {
  public:
   Scoring(Panel& panel, const robust::Rule::Step& rule, double rate, Probe& probe)
@@ -95,7 +99,7 @@ class Scoring {
     const std::vector<std::size_t> kept = zeno::best(scores, *rule_.drop);
     std::vector<double> weights(all_.size());
     for (const std::size_t i : kept) weights[i] = 1 / static_cast<double>(kept.size());
-    add_up(weights);
+    unsummed = weights;
     reject_the_rest(weights, fmt::format("among the {} lowest", *rule_.drop));
   }
 
@@ -139,11 +143,14 @@ class Scoring {
           all_[i].rejection = "it passed, but the owners' updates did better without the guests'";
       }
       weights = scaled(trusted, 1 / std::max(passed_owners, 1.0));
-      add_up(weights);
+      unsummed = weights;
     }
     reject_the_rest(
         weights, fmt::format("too low beside {}'s {:.3g}", all_[*best].name, owners[*best].score));
   }
+
+  /// The weights of the result, unless it is made already.
+  std::vector<double> unsummed;
 
  private:
   enum class Trust : std::uint8_t { owner, none };
@@ -242,7 +249,7 @@ class Scoring {
   // Makes the result with the guests in it, and says whether that will do. The first owner decides.
   bool settle(const std::vector<zeno::Verdict>& verdicts, const std::vector<double>& factors,
               double count, double trusted_score) {
-    add_up(scaled(factors, 1 / count));
+    add_up(panel_, scaled(factors, 1 / count));
     std::vector<double> choice;
     if (panel_.wire.rank() == 0) {
       const ReadUpdate mean = [this](std::size_t chunk, std::byte*) {
@@ -255,12 +262,8 @@ class Scoring {
       if (const auto factor = zeno::settle(verdicts, trusted_score, score_sum)) choice = {*factor};
     }
     choice = panel_.gather(choice).front();
-    if (!choice.empty() && choice[0] != 1 / count) add_up(scaled(factors, choice[0]));
+    if (!choice.empty() && choice[0] != 1 / count) add_up(panel_, scaled(factors, choice[0]));
     return !choice.empty();
-  }
-
-  void add_up(const std::vector<double>& weights) {
-    if (std::ranges::max(weights) > 0) WeightedSum(panel_, weights).run();
   }
 
   void reject_the_rest(const std::vector<double>& weights, const std::string& why) {
@@ -280,10 +283,8 @@ class Scoring {
   std::optional<double> before_;
 };
 
-}  // namespace
-
-void screen_by_loss(Panel& panel, const robust::Rule& zeno, const Validation& validation,
-                    const Subject& subject, Room& aside) {
+std::vector<double> weigh(Panel& panel, const robust::Rule& zeno, const Validation& validation,
+                          const Subject& subject, Room& aside) {
   const ScopedValue scoring_now(panel.wire.session().scoring, true);
   const double rate = validation.rate();
   if (!(rate >= 0 && std::isfinite(rate)))
@@ -295,14 +296,25 @@ void screen_by_loss(Panel& panel, const robust::Rule& zeno, const Validation& va
   }
 
   Probe probe(subject, panel.form.layout().codec(), validation.loss, aside);
+  Scoring scoring(panel, zeno.steps().back(), rate, probe);
   try {
-    Scoring scoring(panel, zeno.steps().back(), rate, probe);
     zeno.steps().back().drop ? scoring.drop_worst() : scoring.screen();
   } catch (...) {
     probe.restore();
     throw;
   }
   probe.restore();
+  return std::move(scoring.unsummed);
+}
+
+}  // namespace
+
+// The sum is most of the traffic, and needs none of the caller's tensors.
+void screen_by_loss(Panel& panel, const robust::Rule& zeno, const Validation& validation,
+                    const Subject& subject, Room& aside) {
+  std::vector<double> weights;
+  subject.attend([&] { weights = weigh(panel, zeno, validation, subject, aside); });
+  add_up(panel, weights);
 }
 
 }  // namespace libatoll::training

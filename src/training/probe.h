@@ -6,6 +6,7 @@
 
 #include "kernels/cpu/pages.h"
 #include "training/flat.h"
+#include "training/tensors.h"
 
 namespace libatoll::training {
 
@@ -35,6 +36,8 @@ struct Subject {
   /// Comes with `start`, and writes it to the tensors. Their own bits are then the subject's to
   /// keep and to put back.
   std::function<void()> rewind;
+  /// All use of the tensors goes through it, in one call.
+  Attend attend = at_once;
 };
 
 /// Takes the loss at steps along updates, by writing each point to the caller's tensors.

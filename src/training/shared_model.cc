@@ -35,7 +35,11 @@ std::span<const std::byte> read_piece(kernels::Replica& replica, std::size_t off
 }
 
 SharedModel::SharedModel(Model model, const DiLoCoOptions& options, Session& session)
-    : links_(session.devices()), compression_(options.compression), tensors_(std::move(model)) {
+    : session_(session),
+      links_(session.devices()),
+      compression_(options.compression),
+      fragments_(options.fragments),
+      tensors_(std::move(model)) {
   bind();
   auto residence = kernels::Residence::automatic;
   if (options.offload) {
@@ -44,7 +48,8 @@ SharedModel::SharedModel(Model model, const DiLoCoOptions& options, Session& ses
     }
     residence = *options.offload ? kernels::Residence::host : kernels::Residence::device;
   }
-  replica_ = kernels::make_replica(trained_, options.compression, session.pool(), residence);
+  replica_ = kernels::make_replica(trained_, options.compression, session.pool(), residence,
+                                   {fragments_, options.overlap > 0});
   capture();
 }
 
@@ -92,7 +97,7 @@ void SharedModel::donate(Wire& wire, std::span<const std::size_t> fetchers) {
   }
   transfer(wire, outgoing, {});
   hand_out(wire, wire.rank(), fetchers, buffers_.state());
-  frozen_.donate(wire, fetchers);
+  frozen_.donate(wire, fetchers, std::bind_front(&SharedModel::attend, this));
 }
 
 void SharedModel::fetch(Wire& wire, std::size_t donor) {
@@ -109,7 +114,7 @@ void SharedModel::fetch(Wire& wire, std::size_t donor) {
     transfer(wire, {}, {&state, 1});
   }
   hand_out(wire, donor, self, buffers_.state());
-  frozen_.fetch(wire, donor);
+  frozen_.fetch(wire, donor, std::bind_front(&SharedModel::attend, this));
 }
 
 // Gives false if this peer was to give a state that is damaged.
@@ -155,15 +160,68 @@ bool SharedModel::adopt(std::span<const std::byte> summary, const Frozen::Fetch&
   return fingerprint() == hashes.back();
 }
 
-ReadValues SharedModel::shared_values() {
-  return [this, flat = form()](std::size_t chunk, float* values) {
-    replica_->read_state(flat.first(chunk) * sizeof(float),
+kernels::Fragment SharedModel::fragment_of(std::int64_t round) const {
+  return {trained_, index_of(round), fragments_};
+}
+
+bool SharedModel::is_followed() const {
+  return !session_.followers().empty() || !session_.guests().empty();
+}
+
+void SharedModel::keep_result(bool wanted) {
+  if (applied_.kind <= Applied::Kind::nothing || !applied_.copy.empty()) return;
+  for (std::size_t i = 0; wanted && i < replica_->chunks(); ++i) {
+    const std::byte* const bytes = replica_->result(i);
+    applied_.copy.emplace_back(bytes, bytes + replica_->chunk_bytes(i));
+  }
+  if (applied_.copy.empty())
+    applied_ = {replica_->chunks() == 0 ? Applied::Kind::nothing : Applied::Kind::gone};
+}
+
+void SharedModel::select(std::int64_t round) {
+  if (!frozen_round_) applied_ = {};
+  round_ = round;
+  replica_->select(index_of(round));
+}
+
+// The next round may open at once, so followers would have no time to fetch the last result.
+void SharedModel::freeze(std::int64_t round, Attend attend) {
+  keep_result(is_followed());
+  frozen_round_ = round;
+  attend_ = std::move(attend);
+  select(round);
+  replica_->freeze();
+}
+
+void SharedModel::attend(const std::function<void()>& use) {
+  if (!attend_) return use();
+  attend_([&] {
+    locate();
+    buffers_.set_aside();
+    const auto finish = [this] {
+      put_back();
+      tensors_.written();
+    };
+    try {
+      use();
+    } catch (...) {
+      finish();
+      throw;
+    }
+    finish();
+  });
+}
+
+ReadValues SharedModel::shared_values(std::int64_t round) {
+  const std::size_t origin = fragment_of(round).first * kernels::kBlock;
+  return [this, origin, flat = form(round)](std::size_t chunk, float* values) {
+    replica_->read_state((origin + flat.first(chunk)) * sizeof(float),
                          std::as_writable_bytes(std::span{values, flat.count(chunk)}));
   };
 }
 
-void SharedModel::transform(const Transform& transform) {
-  transform_update(transform, form(), shared_values());
+void SharedModel::transform(const Transform& transform, std::int64_t round) {
+  transform_update(transform, form(round), shared_values(round));
   tensors_.written();
   locate();
 }
@@ -188,14 +246,15 @@ void SharedModel::put_back() {
 // guests' updates are here, they may still need the last result.
 std::vector<double> SharedModel::defend(Wire& wire, const kernels::OuterStep& step, bool contribute,
                                         const Guard& guard, Ballot& ballot) {
-  if (fetched_) {  // Locating the tensors again would lose frozen ones that have just come.
+  if (fetched_ &&
+      !attend_) {  // Locating the tensors again would lose frozen ones that have just come.
     tensors_.written();
     locate();
   }
   Offers offers;
   guard.add_guests(offers);
-  applied_ = {};
-  const Flat flat = form();
+  select(round_);
+  const Flat flat = form(round_);
   replica_->begin(step, contribute);
   if (contribute) {
     std::byte* const own = guard.defense.own(flat);
@@ -211,9 +270,10 @@ std::vector<double> SharedModel::defend(Wire& wire, const kernels::OuterStep& st
 
   const Subject subject{[this] {
                           locate();
-                          return trained_;
+                          return fragment_of(round_).views;
                         },
-                        [this] { tensors_.written(); }, shared_values(), [this] { rewind(); }};
+                        [this] { tensors_.written(); }, shared_values(round_), [this] { rewind(); },
+                        std::bind_front(&SharedModel::attend, this)};
   Defense::Finding finding;
   try {
     finding = guard.defense.run(wire, flat, std::move(offers), subject);
@@ -221,9 +281,9 @@ std::vector<double> SharedModel::defend(Wire& wire, const kernels::OuterStep& st
     put_back();
     throw;
   }
-  if (!guard.leaves_point) put_back();
+  if (!guard.leaves_point || fragments_ > 1) put_back();
   if (aside_) locate();
-  buffers_.put_back();
+  if (!attend_) buffers_.put_back();
   ballot.screening = std::move(finding.screening);
   if (!finding.has_result) return {};
   replica_->begin(step, false);
@@ -238,6 +298,9 @@ Ballot SharedModel::attempt(Wire& wire, const coordinator::Begin& begin,
   result_ = Applied::Kind::nothing;
   const bool contribute = begin.weights.at(wire.rank()) > 0;
   if (contribute && !buffers_.changes_are_finite()) return {Outcome::rejected, kNotFinite};
+  if (contribute && index_of(frozen_round_.value_or(begin.number)) != index_of(begin.number))
+    return {Outcome::rejected, "its update is of another fragment"};
+  round_ = begin.number;
   if (!transfer_state(wire, begin)) return {Outcome::damaged};
   if (std::ranges::max(begin.weights) <= 0) return {};
 
@@ -259,7 +322,7 @@ Ballot SharedModel::attempt(Wire& wire, const coordinator::Begin& begin,
     }
     if (weights.empty()) return ballot;
   } else {
-    applied_ = {};
+    select(round_);
     const Verdict verdict =
         exchange_updates(wire, links_, *replica_, begin, step, shares_of(weights));
     if (verdict != Verdict::ok) return {Outcome::rejected, describe_flaw(verdict)};
@@ -281,17 +344,30 @@ Ballot SharedModel::attempt(Wire& wire, const coordinator::Begin& begin,
 }
 
 void SharedModel::commit(bool counted) {
+  advance(counted);
+  land(kernels::Landing::whole);
+}
+
+void SharedModel::advance(bool counted) {
   fetched_ = false;
-  aside_ = false;
   const Applied::Kind result = std::exchange(result_, Applied::Kind::nothing);
   if (counted) applied_ = {result};
-  if (counted && result != Applied::Kind::nothing) {
-    replica_->apply();
-    buffers_.apply();
-  } else {
-    replica_->restore();
-    buffers_.restore();
-  }
+  stepped_ = counted && result != Applied::Kind::nothing;
+  if (!stepped_) return;
+  replica_->apply();
+  buffers_.adopt_result();
+}
+
+void SharedModel::land(kernels::Landing how) {
+  using kernels::Landing;
+  const bool stepped = std::exchange(stepped_, false);
+  if (how == Landing::blend && !stepped) how = Landing::fragment;
+  const bool is_there = stepped && !frozen_round_ && (fragments_ == 1 || how != Landing::whole);
+  if (!is_there) replica_->land(how);
+  how == Landing::blend ? buffers_.restore_untouched() : buffers_.restore();
+  aside_ = false;
+  frozen_round_.reset();
+  attend_ = nullptr;
   tensors_.written();
 }
 
@@ -300,14 +376,9 @@ void SharedModel::mend_buffers() {
   if (!buffers_.changes_are_finite()) buffers_.restore();
 }
 
-void SharedModel::swap_in(bool keep_result) {
-  if (applied_.kind > Applied::Kind::nothing && applied_.copy.empty()) {
-    for (std::size_t i = 0; keep_result && i < replica_->chunks(); ++i) {
-      const std::byte* const bytes = replica_->result(i);
-      applied_.copy.emplace_back(bytes, bytes + replica_->chunk_bytes(i));
-    }
-    if (!keep_result) applied_ = {};
-  }
+// That may take the memory of the last result.
+void SharedModel::swap_in() {
+  keep_result(is_followed());
   locate();
   replica_->swap_in();
   buffers_.swap_in();

@@ -3,7 +3,7 @@
 #include <memory>
 
 #include "atoll/diloco.h"
-#include "kernels/replica.h"
+#include "kernels/fragments.h"
 #include "training/buffers.h"
 #include "training/defense.h"
 #include "training/frozen.h"
@@ -18,8 +18,10 @@ std::span<const std::byte> read_piece(kernels::Replica& replica, std::size_t off
                                       std::span<std::byte> room);
 
 /// This peer's copy of the run's state, beside the caller's tensors, and its part in an attempt at
-/// a round. The caller's trained tensors and buffers change only in commit(), the swaps and Zeno's
-/// scoring.
+/// a round. The caller's trained tensors and buffers change only in commit(), land(), the swaps and
+/// Zeno's scoring.
+///
+/// Round n is about fragment (n - 1) mod `fragments`.
 class SharedModel {
  public:
   /// Starts as a copy of the caller's model. Throws std::invalid_argument.
@@ -51,8 +53,16 @@ class SharedModel {
   std::vector<std::uint32_t> collect() { return buffers_.collect(); }
   bool parameters_moved() { return replica_->moved(); }
 
-  /// Runs the transform on the update that the tensors hold.
-  void transform(const Transform& transform);
+  /// Runs the transform on the update that the tensors hold for that round.
+  void transform(const Transform& transform, std::int64_t round);
+
+  /// Readies the replica for that round, which ends the last result unless somebody may need it.
+  void select(std::int64_t round);
+  /// Takes the update for that round aside. Until land(), an attempt may run on another thread, and
+  /// reaches the tensors only through `attend`.
+  void freeze(std::int64_t round, Attend attend);
+  /// Runs `use` with the tensors located, on the training thread.
+  void attend(const std::function<void()>& use);
 
   /// Under a defense: what adds this owner's guests' updates to its own.
   struct Guard {
@@ -66,6 +76,9 @@ class SharedModel {
                  const Guard* guard);
   /// Applies the last attempt's result, if it has one, and writes the shared model to the tensors.
   void commit(bool counted);
+  /// The two halves of that. After a freeze(), the first leaves the tensors alone.
+  void advance(bool counted);
+  void land(kernels::Landing how);
   /// Gives the tensors the bits that they had before Zeno scored, unless a commit has come since.
   void put_back();
   /// Lets the caller reset its optimizer.
@@ -75,7 +88,8 @@ class SharedModel {
   void mend_buffers();
 
   // For guests.
-  Flat form() const { return {trained_, compression_}; }
+  std::size_t fragments() const { return fragments_; }
+  Flat form(std::int64_t round) const { return {fragment_of(round).views, compression_}; }
   /// The fingerprint, the frozen tensors' hashes and the shared buffers.
   std::vector<std::byte> summary();
   std::size_t summary_bytes();
@@ -88,8 +102,7 @@ class SharedModel {
   Buffers& buffers() { return buffers_; }
   Frozen& frozen() { return frozen_; }
 
-  /// That takes the memory of the last result, which somebody may still need.
-  void swap_in(bool keep_result);
+  void swap_in();
   void swap_out();
 
  private:
@@ -97,13 +110,19 @@ class SharedModel {
   void donate(Wire& wire, std::span<const std::size_t> fetchers);
   void fetch(Wire& wire, std::size_t donor);
   bool transfer_state(Wire& wire, const coordinator::Begin& begin);
-  ReadValues shared_values();
+  std::size_t index_of(std::int64_t round) const { return (round - 1) % fragments_; }
+  kernels::Fragment fragment_of(std::int64_t round) const;
+  ReadValues shared_values(std::int64_t round);
+  void keep_result(bool wanted);
+  bool is_followed() const;
   void rewind();
   std::vector<double> defend(Wire& wire, const kernels::OuterStep& step, bool contribute,
                              const Guard& guard, Ballot& ballot);
 
+  Session& session_;
   DeviceLinks& links_;
   const Compression compression_;
+  const std::size_t fragments_;
   Tensors tensors_;
   std::vector<TensorView> trained_;
   std::unique_ptr<kernels::Replica> replica_;
@@ -114,6 +133,10 @@ class SharedModel {
   bool fetched_ = false;                           // The state is no longer this peer's own.
   Applied::Kind result_ = Applied::Kind::nothing;  // Of the last attempt.
   Applied applied_;
+  std::int64_t round_ = 1;  // That is selected.
+  std::optional<std::int64_t> frozen_round_;
+  Attend attend_;
+  bool stepped_ = false;  // advance() has applied a result that land() has yet to follow.
 };
 
 }  // namespace libatoll::training

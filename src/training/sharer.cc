@@ -27,11 +27,6 @@ void check_pace(std::optional<int> quorum, const Grace& grace) {
     throw std::invalid_argument("quorum has no effect on rounds that wait for every peer");
 }
 
-std::int64_t warmup_rounds(std::optional<std::int64_t> warmup, std::int64_t sync_every) {
-  constexpr std::int64_t kSteps = 300;
-  return warmup.value_or((kSteps - 1) / sync_every + 1);
-}
-
 void describe_pace(Spec& spec, std::optional<int> quorum, const Grace& grace) {
   const std::string time = grace.seconds() ? fmt::format("{:g} s", *grace.seconds()) : "auto";
   spec.emplace_back("quorum", quorum ? fmt::to_string(*quorum) : "half");
@@ -62,7 +57,8 @@ void Sharer::report_work(Report& report) {
   if (report.leaving || saver_.due()) model_->verify();
   report.changed_buffers = model_->collect();
   report.has_work = steps_ > 0 || !report.changed_buffers.empty() || model_->parameters_moved();
-  report.steps = steps_;
+  report.steps = brought_ = steps_;
+  entered_at_ = session_.env().now();
 }
 
 void Sharer::restate(Report& report, Occasion occasion) {
@@ -81,36 +77,43 @@ void Sharer::save(bool last) {
 }
 
 // A peer that was called in, or that missed a round, goes on from where the others are.
-void Sharer::apply(const Result& result, std::int64_t from_round, bool leaving) {
+void Sharer::apply(const Result& result, const Standing& from, bool leaving, net::Duration start) {
   const Commit& commit = result.commit;
-  const bool missed = from_round + (commit.counted ? 1 : 0) != record_.number;
+  const bool missed = from.round + (commit.counted ? 1 : 0) != record_.number;
   if (missed && steps_ > 0) {
-    log::warning("{} missed round {}, so {}", session_.self().name, from_round + 1,
+    log::warning("{} missed round {}, so {}", session_.self().name, from.round + 1,
                  fate_of_steps());
   }
+  deliver(commit, missed || !commit.counted || commit.released || result.own_update_bad);
+  // Steps that overlapped the round count toward the next, unless the peer skips past them.
+  const std::int64_t overlapped = steps_ - std::exchange(brought_, 0);
+  steps_ = missed ? 0 : std::clamp<std::int64_t>(from.step + steps_ - record_.step, 0, overlapped);
   if (!leaving && (missed || is_short())) cursor_ = std::max(cursor_, record_.cursor);
-  steps_ = 0;
-  model_->commit(commit.counted);
   fingerprint_ = model_->fingerprint();
   committed_at_ = session_.env().now();
+  if (steps_ > 0) committed_at_ -= (start - entered_at_) / overlapped * steps_;
   committed(commit);
   if (result.own_update_bad) model_->repair();
 }
 
 void Sharer::round(bool leaving) {
+  conclude(leaving, [&] { return agree(standing(leaving)); });
+}
+
+void Sharer::conclude(bool leaving, const std::function<Result()>& agreement) {
   const Session::Floor floor(session_);
   const net::Duration start = session_.env().now();
   Result result;
   try {
     const Session::Turn turn(session_);
-    const std::int64_t from_round = holds_.round;
+    const Standing from = holds_;
     const bool joining = state_ == State::joining;
-    result = agree(standing(leaving));
+    result = agreement();
     if (!accept(result.commit)) {
       if (!holds_.run.empty() && !model_->spoiled()) model_->commit(false);
       return model_.reset();
     }
-    apply(result, from_round, leaving);
+    apply(result, from, leaving, start);
     if (joining) saver_.restore_own(holds_);
     record(result, net::seconds(session_.env().now() - start));
   } catch (...) {

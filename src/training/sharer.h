@@ -1,6 +1,7 @@
 #pragma once
 
 #include "training/member.h"
+#include "training/schedule.h"
 #include "training/shared_model.h"
 
 namespace libatoll::training {
@@ -18,6 +19,8 @@ class Sharer : public Member {
   /// Makes the shared model, of the tensors or of a checkpoint.
   void share(Model model, const DiLoCoOptions& options);
   void round(bool leaving);
+  /// Takes the Turn, and brings what `agreement` gives into the tensors.
+  void conclude(bool leaving, const std::function<Result()>& agreement);
 
   virtual coordinator::Spec spec() const = 0;
   /// Readies this peer for a round.
@@ -29,6 +32,11 @@ class Sharer : public Member {
   virtual bool is_short() const = 0;
   /// For a warning: what becomes of the steps of a peer that missed a round.
   virtual std::string fate_of_steps() const = 0;
+  /// Writes the commit to the tensors. With `afresh`, none of this peer's own work is to stay
+  /// there.
+  virtual void deliver(const coordinator::Commit& commit, bool /*afresh*/) {
+    model_->commit(commit.counted);
+  }
   /// The commit is in the tensors.
   virtual void committed(const coordinator::Commit& commit) = 0;
   /// After that, and without the Turn, if somebody brought work.
@@ -39,21 +47,22 @@ class Sharer : public Member {
   void save(bool last) override;
 
   std::optional<SharedModel> model_;  // Freed on leaving.
-  std::int64_t steps_ = 0;            // Since the last commit.
+  std::int64_t steps_ = 0;            // That no commit has had.
+  std::int64_t brought_ = 0;          // Of those, to the open round.
   double step_seconds_ = 0;
 
  private:
-  void apply(const Result& result, std::int64_t from_round, bool leaving);
+  void apply(const Result& result, const coordinator::Standing& from, bool leaving,
+             net::Duration start);
 
-  net::Duration committed_at_{};
+  net::Duration committed_at_{};  // Or earlier, by the time of the steps that overlapped it.
+  net::Duration entered_at_{};
   std::atomic<std::uint64_t> fingerprint_ = 0;
 };
 
 /// These throw std::invalid_argument.
 void check_outer_step(double lr, double momentum, std::optional<std::int64_t> warmup);
 void check_pace(std::optional<int> quorum, const Grace& grace);
-/// The rounds of plain averaging, of so many steps each.
-std::int64_t warmup_rounds(std::optional<std::int64_t> warmup, std::int64_t sync_every);
 /// For peers to compare.
 void describe_pace(coordinator::Spec& spec, std::optional<int> quorum, const Grace& grace);
 

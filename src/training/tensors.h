@@ -7,6 +7,10 @@
 
 namespace libatoll::training {
 
+/// Runs what reads or writes the caller's tensors, where and when that is safe.
+using Attend = std::function<void(const std::function<void()>& use)>;
+inline void at_once(const std::function<void()>& use) { use(); }
+
 /// The caller's model, as it was last located.
 class Tensors {
  public:

@@ -103,6 +103,7 @@ void Visit::say(Says what, std::int64_t round) {
 // Gives false if the update is bad. It stops when the round has gone by.
 bool Visit::upload(SharedModel& model, std::int64_t round) {
   kernels::Replica& replica = model.replica();
+  model.select(round + 1);
   replica.begin({}, true);
   bool good = true;
   std::size_t chunk = 0;

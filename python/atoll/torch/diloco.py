@@ -1,6 +1,7 @@
 """DiLoCo for a PyTorch training loop."""
 
 from collections.abc import Callable, Sequence
+from datetime import timedelta
 from typing import Any, Literal
 
 import torch
@@ -31,11 +32,13 @@ class DiLoCo(LocalRun, DiLoCoRun):
         model: torch.nn.Module,
         optimizer: Optimizer | Sequence[Optimizer],
         *,
-        sync_every: int = 100,
+        sync_every: int | timedelta = 100,
         outer_lr: float = 0.7,
         outer_momentum: float = 0.9,
         outer_warmup: int | Literal["auto"] = "auto",
         compression: Compression = "int8",
+        fragments: int = 1,
+        overlap: int = 0,
         defense: Rule | None = None,
         transform: Transform | None = None,
         weight: float = 1.0,
@@ -56,6 +59,8 @@ class DiLoCo(LocalRun, DiLoCoRun):
             outer_momentum=outer_momentum,
             outer_warmup=outer_warmup,
             compression=compression,
+            fragments=fragments,
+            overlap=overlap,
             defense=defense,
             transform=transform,
             weight=weight,

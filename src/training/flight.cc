@@ -1,0 +1,48 @@
+#include "training/flight.h"
+
+namespace libatoll::training {
+
+Flight::Flight(Session& session, std::function<void()> work, std::optional<net::Duration> patience)
+    : session_(session), work_(std::move(work)), patience_(patience) {
+  job_->done = true;
+  job_->work = [this] {
+    try {
+      work_();
+    } catch (const Grounded&) {
+      grounded_ = true;
+    }
+  };
+}
+
+Flight::~Flight() {
+  if (is_over() || session_.options().forked()) return;
+  session_.dispatcher().take(false);
+  session_.dispatcher().give();
+}
+
+void Flight::start() {
+  job_->done = false;
+  try {
+    session_.dispatcher().submit(job_, false);
+  } catch (...) {
+    job_->done = true;
+    throw;
+  }
+}
+
+void Flight::oblige(bool wait) { session_.dispatcher().oblige(wait ? job_.get() : nullptr); }
+
+void Flight::complete() {
+  aloft_ = false;
+  if (job_->error) std::rethrow_exception(job_->error);
+  if (std::exchange(grounded_, false)) work_();
+}
+
+void Flight::attend(const std::function<void()>& use) {
+  if (!aloft_) return use();
+  if (session_.dispatcher().borrow(trainer_, use, patience_)) return;
+  away_ = true;
+  throw Away{};
+}
+
+}  // namespace libatoll::training
