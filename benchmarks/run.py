@@ -20,6 +20,7 @@ import recovery
 import results
 import robust
 import slow_links
+import streaming
 import windows
 import zeno_round
 from results import Figure, Row
@@ -150,6 +151,7 @@ BENCHMARKS = {
     "engines": engines.engines,
     "windows": windows.windows,
     "slow-links": slow_links.slow_links,
+    "streaming": streaming.streaming,
     "data-parallel": data_parallel,
     "gossip": gossip.gossip,
     "recovery": recovery.recovery,
