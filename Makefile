@@ -10,7 +10,7 @@ SOURCES = $(shell find benchmarks examples include python src tests \
 
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: setup develop demo test lint format bench soak chaos scale mutants gpu-tree test-gpu bench-gpu clean
+.PHONY: setup develop demo test lint format bench soak chaos fine-tune scale mutants gpu-tree test-gpu bench-gpu clean
 
 # The system's packages, and a virtual environment with Atoll and PyTorch.
 setup: $(VENV)/.requirements
@@ -76,6 +76,10 @@ mutants: develop
 chaos: develop
 	scripts/install-packages test
 	$(BIN)/python benchmarks/chaos.py $(ARGS)
+
+fine-tune: setup
+	scripts/install-packages test
+	$(BIN)/python benchmarks/fine_tune.py $(ARGS)
 
 gpu-tree: develop
 	scripts/pack-gpu $(BUILD)

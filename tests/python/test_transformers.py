@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import time
+from datetime import timedelta
 from itertools import pairwise
 
 import peft
@@ -274,6 +275,39 @@ def test_evaluations_and_saves_wait_for_a_round_and_one_peer_writes(peers, tmp_p
     assert sorted([first[0], second[0]]) == [[], [8, 10]] and checkpoints(tmp_path) == [8, 10]
     assert first[1:] == second[1:] and list(first[1]) == [4, 8, 10]
     assert bits(AutoModelForCausalLM.from_pretrained(tmp_path / "checkpoint-10")) == first[2]
+
+
+def test_while_streaming_they_see_the_shared_model_and_disturb_no_local_work(peers, tmp_path):
+    def peer(group):
+        results = []
+        for strategy in ("no", "steps"):
+            callback = diloco(fragments=2, overlap=2, grace=None)
+            every = {"eval_strategy": strategy, "save_strategy": strategy}
+            trainer = make_trainer(tmp_path, callback, eval_steps=5, save_steps=5, **every)
+            trainer.train()
+            assert follows_the_schedule(trainer.taken, 12)
+            results.append(bits(trainer.model))
+        assert results[0] == results[1]
+        return results[0], trainer.logged("eval_loss")
+
+    first, second = peers(2, peer)
+    assert first == second and list(first[1]) == checkpoints(tmp_path) == [6, 10, 12]
+
+
+def test_rounds_by_the_clock_end_all_peers_on_one_step(peers, tmp_path):
+    def peer(group):
+        trainer = make_trainer(
+            tmp_path,
+            diloco(sync_every=timedelta(seconds=0.1)),
+            before=lambda step: time.sleep(0.03 * group.slot),
+            max_steps=40,
+        )
+        trainer.train()
+        assert follows_the_schedule(trainer.taken, 40)
+        return trainer.state.global_step, bits(trainer.model)
+
+    first, second = peers(2, peer)
+    assert first == second and first[0] == 40
 
 
 def test_peers_stop_early_together_and_load_the_best_model(peers, tmp_path):
