@@ -11,7 +11,8 @@ from run import ALLREDUCE_TARGETS, HERE, ROUND_TARGETS, measure
 def main() -> None:
     print("The two passes of a round, on 1B parameters\n", flush=True)
     subprocess.run(
-        ["kernels_bench", "gpu", "1b", "float32", "1", "int8", "bf16", "none"], check=True
+        ["kernels_bench", "gpu", "1b", "float32", "1", "int8", "int4", "topk", "bf16", "none"],
+        check=True,
     )
     subprocess.run([sys.executable, HERE / "kernels/torch_recipe.py"], check=True)
 

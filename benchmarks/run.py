@@ -29,10 +29,10 @@ HERE = Path(__file__).resolve().parent
 CPP_ALLREDUCE = Path("build/dev/benchmarks/allreduce")
 PEER_COUNTS = (2, 4)
 
-ROUND_TARGETS = {"default": 3, "none": 2}
+ROUND_TARGETS = {"default": 3, "none": 2, "int4": 3, "topk": 3}
 ROUND_MEMORY_TARGET = 3
 # Two models, up to three more copies for each side, and PyTorch itself.
-ROUND_BYTES_A_PEER = 4_600_000_000
+ROUND_BYTES_A_PEER = 5_100_000_000
 ALLREDUCE_TARGETS = {4 << 10: 10, 1 << 20: 3, 64 << 20: 2}
 OVERHEAD_TARGET = 0.5
 
@@ -70,10 +70,11 @@ def diloco_round() -> None:
         for compression, rival in itertools.product(ROUND_TARGETS, ("recipe", "tuned")):
             [row] = measure(peers, "diloco_round.py", "cpu", compression, rival)
             assert row.atoll.extra_bytes is not None
-            fits = row.atoll.extra_bytes <= ROUND_MEMORY_TARGET * row.payload_bytes
+            copies = ROUND_MEMORY_TARGET + (compression == "topk")
+            fits = row.atoll.extra_bytes <= copies * row.payload_bytes
             cells = [str(peers), compression, rival, *row.timing(ROUND_TARGETS[compression])]
             cells += row.memory(row.payload_bytes)
-            table.append([*cells, f"{ROUND_MEMORY_TARGET} {results.verdict(fits)}"])
+            table.append([*cells, f"{copies} {results.verdict(fits)}"])
     header = ["peers", "compression", "rival", "Atoll", "PyTorch", "ratio", "target"]
     header += ["Atoll copies", "PyTorch copies", "at most"]
     results.print_table("DiLoCo round: GPT-2's 124M parameters", header, table, notes)

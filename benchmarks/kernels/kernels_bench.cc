@@ -15,6 +15,7 @@
 #include "kernels/device.h"
 #include "kernels/numbers.h"
 #include "kernels/replica.h"
+#include "kernels/sparse.h"
 
 namespace libatoll::kernels {
 namespace {
@@ -77,6 +78,12 @@ class Model {
     }
   }
 
+  void set_first(float first) {
+    std::byte value[8];
+    with_float_type(dtype_, [&]<class T>(T) { write(narrow<T>(first), value); });
+    copy(place_, memory_.get(), value, size_of(dtype_));
+  }
+
   float first() const {
     std::byte value[8];
     copy(place_, value, memory_.get(), sizeof value);
@@ -119,6 +126,7 @@ std::map<std::string, double> time_round(Replica& replica, Model& model, const P
   ms["apply"] = milliseconds([&] {
     replica.apply();
     replica.fingerprint();
+    replica.settle_feedback(true);
   });
   if (!ok || !std::isfinite(model.first())) throw std::runtime_error("the round was rejected");
   ms["total"] = ms["encode"] + ms["combine"] + ms["receive"] + ms["check"] + ms["apply"];
@@ -135,13 +143,15 @@ void bench_rounds(Model& model, const Place& place, Residence residence, Compres
   std::map<std::string, std::vector<double>> times;
   for (int round = 0; round < (residence == Residence::host ? 4 : 8); ++round) {
     model.randomize();
+    // It stands out, so that topk picks it and gives it a level of its own.
+    model.set_first(shared + (round % 2 == 0 ? 500.0F : -500.0F));
     const float update = shared - model.first();
     for (const auto& [phase, ms] : time_round(*replica, model, place)) {
       if (round > 0) times[phase].push_back(ms);
     }
-    momentum = 0.9F * momentum + update;
+    momentum = (codec == Compression::topk ? 0 : 0.9F * momentum) + update;
     shared -= 0.7F * (update + 0.9F * momentum);
-    if (std::abs(model.first() - shared) > 0.1F) throw std::runtime_error("the result is wrong");
+    if (std::abs(model.first() - shared) > 5) throw std::runtime_error("the result is wrong");
   }
 
   fmt::print("{:5}", to_string(codec));
@@ -152,14 +162,16 @@ void bench_rounds(Model& model, const Place& place, Residence residence, Compres
   const double encode_ms = median(times[place.on_host() ? "encode" : "first chunk"]);
   std::size_t both = model.bytes();
   for (std::size_t chunk = 0; chunk < replica->chunks(); ++chunk) {
-    both += replica->chunk_bytes(chunk);
+    both += filled(codec, {replica->result(chunk), replica->chunk_bytes(chunk)}).size();
   }
+  // Topk reads and writes its feedback as it encodes, where the others do their momentum to apply.
+  const std::size_t moved = codec == Compression::topk ? 8 * model.count : 0;
   const auto percent = [&](std::size_t bytes, double ms) {
     return 100 * static_cast<double>(bytes) / ms / copy_rate;
   };
   fmt::print(" ms\n       encode pass {:.2f} ms at {:.0f}% of copy bandwidth, apply at {:.0f}%\n",
-             encode_ms, percent(both + 4 * model.count, encode_ms),
-             percent(both + 16 * model.count, median(times["apply"])));
+             encode_ms, percent(both + 4 * model.count + moved, encode_ms),
+             percent(both + 16 * model.count - moved, median(times["apply"])));
 }
 
 void bench_reduce(const Place& place, ThreadPool& pool) {
@@ -191,7 +203,8 @@ double bench_copy(const Model& model, const Place& place) {
 }
 
 void run(std::vector<std::string> arguments) {
-  const std::vector<std::string> defaults{"cpu", "gpt2", "float32", "1", "int8", "none"};
+  const std::vector<std::string> defaults{"cpu",  "gpt2", "float32", "1",
+                                          "int8", "int4", "topk",    "none"};
   if (arguments.size() < 5) {
     arguments.insert(arguments.end(), defaults.begin() + std::ssize(arguments), defaults.end());
   }

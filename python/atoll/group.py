@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 Op = Literal["sum", "mean", "min", "max", "prod"]
-Compression = Literal["none", "fp16", "bf16", "int8", "int4"]
+Compression = Literal["none", "fp16", "bf16", "int8", "int4", "topk"]
 Algorithm = Literal["auto", "one-hop", "direct", "ring", "halving", "tree", "two-level", "native"]
 
 

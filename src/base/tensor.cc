@@ -16,7 +16,8 @@ constexpr auto kDTypes = std::to_array<Name>({"float16", "bfloat16", "float32", 
                                               "uint8", "int16", "int32", "int64", "bool"});
 constexpr auto kSizes = std::to_array<std::size_t>({2, 2, 4, 8, 1, 1, 2, 4, 8, 1});
 constexpr auto kOps = std::to_array<Name>({"sum", "mean", "min", "max", "prod"});
-constexpr auto kCompressions = std::to_array<Name>({"none", "fp16", "bf16", "int8", "int4"});
+constexpr auto kCompressions =
+    std::to_array<Name>({"none", "fp16", "bf16", "int8", "int4", "topk"});
 constexpr auto kAlgorithms = std::to_array<Name>(
     {"auto", "one-hop", "direct", "ring", "halving", "tree", "two-level", "native"});
 

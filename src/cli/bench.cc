@@ -123,7 +123,8 @@ void print_suggestions(const ordered_json& report, const BenchOptions& options) 
 }  // namespace
 
 int bench(const BenchOptions& options, LaunchOptions launching) {
-  parse_compression(options.compression);
+  if (parse_compression(options.compression) == Compression::topk)
+    throw std::invalid_argument("bench times all-reduces, which do not take topk; try int4");
   if (launching.coordinator.peers > 0 || !launching.hosts.empty()) {
     launching.command = {"atoll",
                          "bench",

@@ -8,6 +8,7 @@
 #include "base/scope.h"
 #include "group/arrays.h"
 #include "group/collectives.h"
+#include "kernels/sparse.h"
 
 namespace libatoll {
 namespace {
@@ -37,6 +38,7 @@ void check(const Call& call) {
   require(has_data || call.in.empty(), "barrier and recv take no input");
   require(has_data || call.options.compression == Compression::none,
           "barrier and recv take no compression");
+  kernels::refuse_topk(call.options.compression);
   require(call.out.empty() || is_elementwise(call.kind) || call.kind == Kind::recv,
           "out is only for allreduce, neighbor_allreduce, reduce, broadcast and recv");
   const auto alike = [](const TensorView& a, const TensorView& b) {

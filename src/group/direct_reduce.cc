@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "kernels/sparse.h"
+
 // A link carries contributions and results in one order. That cannot deadlock: a result can always
 // be taken, and a contribution waits only for contributions to the same chunk, never for room to
 // send a result, since that is kept here until there is some.
@@ -46,18 +48,21 @@ bool DirectReduce::receive() {
 bool DirectReduce::receive(std::size_t from) {
   Peer& peer = peers_[from];
   const bool owes_contribution = peer.contributes && next_own_ < own_.end;
+  const auto is_whole = [this](std::span<const std::byte> bytes, std::size_t chunk) {
+    return kernels::is_whole(reduction_.codec(), bytes, reduction_.bytes(chunk));
+  };
   bool moved = false;
   peer.held = nullptr;
   while (owes_contribution || peer.result_in < peer.end) {
     const auto frame = wire_.peek(from);
     if (!frame) break;
     if (owes_contribution && frame->part == contribution_part(next_own_)) {
-      wire_.require(frame->bytes.size() == reduction_.bytes(next_own_), from);
+      wire_.require(is_whole(frame->bytes, next_own_), from);
       peer.held = frame->bytes.data();
       break;
     }
     wire_.require(peer.result_in < peer.end && frame->part == result_part(peer.result_in) &&
-                      frame->bytes.size() == reduction_.bytes(peer.result_in),
+                      is_whole(frame->bytes, peer.result_in),
                   from);
     reduction_.receive(peer.result_in, frame->bytes);
     wire_.release(from);
@@ -110,7 +115,9 @@ bool DirectReduce::send(std::size_t to) {
     const std::size_t bytes = reduction_.bytes(peer.result_out);
     std::byte* room = wire_.reserve(to, bytes);
     if (room == nullptr) return moved;
-    wire_.send(to, result_part(peer.result_out), {reduction_.result(peer.result_out, room), bytes});
+    wire_.send(
+        to, result_part(peer.result_out),
+        kernels::filled(reduction_.codec(), {reduction_.result(peer.result_out, room), bytes}));
     moved = true;
   }
   if (peer.contribution_out >= peer.end) return moved;
@@ -118,7 +125,8 @@ bool DirectReduce::send(std::size_t to) {
   std::byte* room = wire_.reserve(to, bytes);
   if (room == nullptr) return moved;
   wire_.send(to, contribution_part(peer.contribution_out),
-             {reduction_.contribution(peer.contribution_out, room), bytes});
+             kernels::filled(reduction_.codec(),
+                             {reduction_.contribution(peer.contribution_out, room), bytes}));
   peer.contribution_out += peer.step;
   return true;
 }

@@ -14,6 +14,8 @@ class Reduction {
 
   virtual std::size_t chunks() const = 0;
   virtual std::size_t bytes(std::size_t chunk) const = 0;
+  /// With topk, those sizes are only the most, and each chunk says its own.
+  virtual Compression codec() const { return Compression::none; }
 
   /// This peer's contribution, made in `room` or from where it lies. With no room, it need last
   /// only until the next call.

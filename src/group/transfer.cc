@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/bytes.h"
+#include "kernels/sparse.h"
 
 namespace libatoll {
 namespace {
@@ -79,7 +80,8 @@ bool Transfer::receive() {
     const std::size_t bytes = run.next();
     if (frame->bytes.empty()) zeros_.resize(bytes);
     const auto chunk = frame->bytes.empty() ? zeros_ : frame->bytes;
-    wire_.require(frame->part == run.offset && chunk.size() == bytes, run.from);
+    wire_.require(frame->part == run.offset && kernels::is_whole(run.codec, chunk, bytes),
+                  run.from);
     run.take(run.offset, chunk);
     wire_.release(run.from);
     run.offset += bytes;

@@ -28,6 +28,7 @@ struct Incoming {
   std::size_t bytes;
   std::function<void(std::size_t offset, std::span<const std::byte> chunk)> take;
   ChunkSize size;
+  Compression codec = Compression::none;  ///< With topk, a chunk may be shorter than its size.
 
   static Incoming of(std::size_t from, std::span<std::byte> bytes);
   static Incoming of(std::size_t from, Parcel& parcel, bool cold);

@@ -9,6 +9,10 @@ namespace libatoll::kernels {
 
 /// The values that share a scale. A block never spans two parameters.
 inline constexpr std::size_t kBlock = 128;
+/// The blocks that topk picks among, and that one group of GPU threads takes.
+inline constexpr std::size_t kTile = 32;
+/// A chunk of topk has room for a head of this size, and for whole tiles of int8. See sparse.h.
+inline constexpr std::size_t kHeadBytes = 128;
 
 /// The largest whole number that a codec writes, or 0 if its values are floating.
 constexpr float top_level(Compression codec) {
@@ -25,9 +29,10 @@ constexpr std::size_t values_bytes(Compression codec) {
 constexpr std::size_t block_bytes(Compression codec) {
   return values_bytes(codec) + (is_scaled(codec) ? sizeof(float) : 0);
 }
-/// A multiple of 32, so that chunks laid end to end each start on a cache line.
+/// Whole tiles, so that chunks laid end to end each start on a cache line.
 constexpr std::size_t blocks_per_chunk(Compression codec) {
-  return kMaxChunkBytes / block_bytes(codec) / 32 * 32;
+  return kMaxChunkBytes / block_bytes(codec == Compression::topk ? Compression::int8 : codec) /
+         kTile * kTile;
 }
 
 /// Blocks `first` to `end` of the model on the wire: all their values, then all their scales.
@@ -43,9 +48,16 @@ struct Chunk {
     return {codec, first, end < blocks ? end : blocks};
   }
 
-  constexpr std::size_t bytes() const { return (end - first) * block_bytes(codec); }
+  constexpr std::size_t tiles() const { return (end - first + kTile - 1) / kTile; }
+  constexpr std::size_t bytes() const {
+    if (codec != Compression::topk) return (end - first) * block_bytes(codec);
+    return kHeadBytes + tiles() * kTile * block_bytes(Compression::int8);
+  }
   /// Where it starts when all chunks are laid end to end.
-  constexpr std::size_t offset() const { return first * block_bytes(codec); }
+  constexpr std::size_t offset() const {
+    if (codec != Compression::topk) return first * block_bytes(codec);
+    return first / blocks_per_chunk(codec) * kMaxChunkBytes;
+  }
   constexpr std::size_t values_at(std::size_t block) const {
     return (block - first) * values_bytes(codec);
   }
@@ -100,7 +112,7 @@ constexpr int nibble(std::uint32_t word, std::size_t index) {
 /// A bound on the decoded values of a block whose values had this peak before they were rounded.
 constexpr Magnitude rounded_peak(Magnitude peak) { return magnitude(2 * from_bits(peak)); }
 
-/// Value `i` of a block. Any bytes decode to something.
+/// Value `i` of a block, unless the codec is topk. Any bytes decode to something.
 constexpr float decode(const Chunk& chunk, const std::byte* wire, std::size_t block,
                        std::size_t i) {
   const std::byte* values = wire + chunk.values_at(block);
@@ -134,7 +146,7 @@ constexpr float wide_weighted_sum(const Chunk& chunk, std::span<const std::byte*
   return saturate_sum(sum);
 }
 
-/// Calls `visit` with the codec as a std::integral_constant.
+/// Calls `visit` with any codec but topk as a std::integral_constant.
 template <class Visit>
 [[gnu::always_inline]] constexpr auto with_codec(Compression codec, Visit visit) {
   using enum Compression;

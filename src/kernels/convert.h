@@ -18,7 +18,8 @@ void convert(DType from_dtype, const std::byte* from, DType to_dtype, std::byte*
 /// The largest absolute value, which is infinity if any is not finite.
 double peak(DType dtype, const std::byte* values, std::size_t count);
 
-/// Writes the blocks of a segment, which lie in the chunk, as the codec has them.
+/// Writes the blocks of a segment, which lie in the chunk, as the codec has them. It is not
+/// topk, which needs a Replica.
 void encode(const Segment& values, const Chunk& chunk, std::byte* wire);
 void decode(const Chunk& chunk, const std::byte* wire, const Segment& values);
 /// Writes `start` plus `factor` times the decoded values to a segment, and says whether that is

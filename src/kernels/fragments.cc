@@ -147,6 +147,14 @@ class Fragments final : public Replica {
     for_each_holder(offset, from, std::mem_fn(&Replica::write_state));
   }
 
+  void settle_feedback(bool counted) override { current().settle_feedback(counted); }
+  void read_feedback(std::size_t offset, std::span<std::byte> to) override {
+    for_each_holder(offset, to, std::mem_fn(&Replica::read_feedback));
+  }
+  void write_feedback(std::size_t offset, std::span<const std::byte> from) override {
+    for_each_holder(offset, from, std::mem_fn(&Replica::write_feedback));
+  }
+
  private:
   struct Part {
     std::size_t first = 0;

@@ -24,7 +24,20 @@ struct Segment {
   constexpr std::size_t count_from(std::size_t block) const {
     return count - (block - first) * kBlock;
   }
+  /// What it has of the blocks from one of its own to `to`.
+  constexpr Segment part(std::size_t from, std::size_t to) const {
+    return {data_at(from), std::min(count_from(from), (to - from) * kBlock), from, dtype};
+  }
 };
+
+/// Calls visit(segment) for the parts of parameters that lie in blocks `first` to `end`.
+template <class Visit>
+void for_each_segment(std::span<const Segment> parameters, std::size_t first, std::size_t end,
+                      Visit visit) {
+  auto whole = std::partition_point(parameters.begin(), parameters.end(),
+                                    [&](const Segment& s) { return s.end() <= first; });
+  for (; first < end; first = whole++->end()) visit(whole->part(first, end));
+}
 
 /// Maps parameters to blocks and chunks. Each parameter starts a new block, and zeros fill its
 /// last.
@@ -51,18 +64,14 @@ class Layout {
 
   /// The size of the shared model, and also of the momentum.
   std::size_t array_bytes() const { return blocks() * kBlock * sizeof(float); }
-  std::size_t wire_bytes() const { return blocks() * block_bytes(codec_); }
+  std::size_t wire_bytes() const {
+    return chunks() == 0 ? 0 : chunk(chunks() - 1).offset() + chunk(chunks() - 1).bytes();
+  }
   std::size_t parameter_bytes() const;
 
-  /// Calls visit(segment) for the parts of parameters that lie in blocks `first` to `end`.
   template <class Visit>
   void for_each_segment(std::size_t first, std::size_t end, Visit visit) const {
-    auto whole = std::partition_point(segments_.begin(), segments_.end(),
-                                      [&](const Segment& s) { return s.end() <= first; });
-    for (; first < end; first = whole++->end()) {
-      const std::size_t count = std::min(whole->count_from(first), (end - first) * kBlock);
-      visit(Segment{whole->data_at(first), count, first, whole->dtype});
-    }
+    kernels::for_each_segment(segments_, first, end, visit);
   }
 
   /// Throws std::invalid_argument if a range of bytes does not lie within the state.

@@ -13,13 +13,17 @@ namespace libatoll::kernels {
 /// One outer step on the mean update d, which is start minus end:
 ///
 ///     with momentum:  m = momentum * m + d;  shared -= lr * (d + momentum * m)
-///     plain:          shared -= d, and m stays as it is
+///     plain:          shared -= gain * d, and m stays as it is
+///
+/// With topk the feedback takes the place of m, so a step with momentum is a plain one whose gain
+/// is lr * (1 + momentum), as if m were zero.
 struct OuterStep {
   bool plain = true;
   float lr = 1;
   float momentum = 0;
   /// Counts a step as safe only if the momentum that it leaves could also run out with no overflow.
   bool look_ahead = false;
+  float gain = 1;
 };
 
 enum class Verdict : std::uint8_t {
@@ -65,7 +69,8 @@ enum class Landing : std::uint8_t {
 /// passes of a round over them: encode() before the exchange, apply() after the commit.
 ///
 /// An update travels in chunks. Their number and sizes depend only on the parameters' sizes and on
-/// the compression, and every result has the same bits on every processor.
+/// the compression, and every result has the same bits on every processor. With topk, a chunk may
+/// fill only the start of its size; see filled() in sparse.h.
 ///
 /// Pointers given to or taken from a replica are host memory, wherever the parameters live. One
 /// thread calls it at a time.
@@ -132,6 +137,14 @@ class Replica {
   virtual std::size_t state_bytes() const = 0;
   virtual void read_state(std::size_t offset, std::span<std::byte> to) = 0;
   virtual void write_state(std::size_t offset, std::span<const std::byte> from) = 0;
+
+  /// With topk, after a commit: this peer's update counted, and what it did not send is the new
+  /// feedback; or it was rejected, and the old feedback only decays. Does nothing unless every
+  /// chunk was encoded, and found ok, since the last such call or begin() that contributes.
+  virtual void settle_feedback(bool /*counted*/) {}
+  /// Only with topk: the feedback, laid out as the shared model is. It is no part of the state.
+  virtual void read_feedback(std::size_t /*offset*/, std::span<std::byte> /*to*/) {}
+  virtual void write_feedback(std::size_t /*offset*/, std::span<const std::byte> /*from*/) {}
 };
 
 /// Where a replica of GPU parameters keeps the shared model and the momentum.

@@ -1,11 +1,13 @@
 #pragma once
 
+#include <array>
 #include <vector>
 
 #include "kernels/cpu/passes.h"
+#include "kernels/device.h"
 #include "kernels/fingerprint.h"
-#include "kernels/layout.h"
 #include "kernels/replica.h"
+#include "kernels/sparse.h"
 
 namespace libatoll::kernels {
 
@@ -26,6 +28,9 @@ class ReplicaBase : public Replica {
   bool result_is_safe() final;
   std::uint64_t fingerprint() final;
   bool verify() final;
+  void settle_feedback(bool counted) final;
+  void read_feedback(std::size_t offset, std::span<std::byte> to) final;
+  void write_feedback(std::size_t offset, std::span<const std::byte> from) final;
 
  protected:
   ReplicaBase(Layout layout, ThreadPool& pool);
@@ -41,7 +46,12 @@ class ReplicaBase : public Replica {
   virtual std::span<const Digests> digests() = 0;
   virtual void forget_digests() = 0;
 
-  /// Splits a chunk among the threads, and returns the largest result of visit(first, end).
+  bool is_sparse() const { return layout_.codec() == Compression::topk; }
+  /// With topk: two arrays for the feedback, the first of zeros, which outlive this.
+  void keep_feedback_in(std::byte* one, std::byte* other);
+  Feedback feedback() const { return {feedback_[0], fade_, feedback_[1]}; }
+
+  /// Splits a chunk's tiles among the threads, and returns the largest result of visit(first, end).
   Magnitude peak_of_slices(const Chunk& chunk,
                            const std::function<Magnitude(std::size_t, std::size_t)>& visit);
 
@@ -60,6 +70,11 @@ class ReplicaBase : public Replica {
 
  private:
   bool is_safe(std::size_t chunk, Magnitude peak, const Bytes& bytes);
+  std::byte* feedback_at(std::size_t offset, std::size_t bytes) const;
+
+  std::array<float*, 2> feedback_{};
+  float fade_ = 1;
+  std::vector<bool> encoded_;  // The chunks that have their next feedback.
 };
 
 }  // namespace libatoll::kernels

@@ -9,7 +9,7 @@ namespace libatoll::kernels {
 
 constexpr void take_step(const OuterStep& step, float update, float& shared, float& momentum) {
   if (step.plain) {
-    shared -= update;
+    shared -= step.gain * update;
   } else {
     momentum = step.momentum * momentum + update;
     shared -= step.lr * (update + step.momentum * momentum);
@@ -31,7 +31,8 @@ constexpr bool step_is_safe(const OuterStep& step, float update, float shared, f
 constexpr bool step_is_surely_safe(const OuterStep& step, Magnitude update, Magnitude shared,
                                    Magnitude momentum, Magnitude limit) {
   const OuterStep worst{step.plain, from_bits(magnitude(step.lr)),
-                        from_bits(magnitude(step.momentum)), step.look_ahead};
+                        from_bits(magnitude(step.momentum)), step.look_ahead,
+                        from_bits(magnitude(step.gain))};
   return step_is_safe(worst, from_bits(update), -from_bits(shared), from_bits(momentum), limit);
 }
 

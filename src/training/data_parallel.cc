@@ -12,6 +12,7 @@
 #include "base/scope.h"
 #include "group/arrays.h"
 #include "group/collectives.h"
+#include "kernels/sparse.h"
 #include "training/buckets.h"
 #include "training/buffers.h"
 #include "training/defense.h"
@@ -50,6 +51,7 @@ class DataParallel::Stepper final : public training::Member {
         buckets_(std::in_place, tensors_, options_),
         defense_(training::Defense::of(options_.defense, options_.weight, std::nullopt)) {
     session_.require_owner();
+    kernels::refuse_topk(options_.compression);
     if ((defense_ || options_.transform) && !options_.sparse.empty()) {
       throw std::invalid_argument("a defense or a transform takes only dense gradients");
     }

@@ -38,6 +38,16 @@ std::optional<Defense> Defense::of(const DefenseOptions& options, double weight,
   return Defense(*options.rule, std::move(validation));
 }
 
+void Defense::check(const DefenseOptions& options, Compression codec) {
+  using Kind = robust::Rule::Kind;
+  if (codec != Compression::topk || !options.rule) return;
+  if (options.rule->kind() != Kind::median && options.rule->kind() != Kind::trimmed_mean) return;
+  throw std::invalid_argument(fmt::format(
+      "{} cannot be used with topk: most updates are zero at each coordinate, so it would give "
+      "zeros. Use int4, or Zeno, Krum, GeometricMedian or CenteredClip",
+      options.rule->description()));
+}
+
 std::string Defense::describe(const DefenseOptions& options) {
   if (is_plain(options)) return "none";
   return options.rule->description() + (options.validation.batch.save ? " with data" : "");

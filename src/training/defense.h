@@ -44,6 +44,8 @@ class Defense {
   /// std::invalid_argument for options that cannot work.
   static std::optional<Defense> of(const DefenseOptions& options, double weight,
                                    std::optional<double> rate);
+  /// Throws std::invalid_argument for a rule that cannot work on updates of this codec.
+  static void check(const DefenseOptions& options, Compression codec);
   /// For peers to compare.
   static std::string describe(const DefenseOptions& options);
 

@@ -43,6 +43,7 @@ class DiLoCo::Trainer final : public training::Sharer {
     if (session_.is_guest()) {
       take_settings(visit_.emplace(session_).spec());
     } else {
+      training::Defense::check(options_.defense, options_.compression);
       defense_ =
           training::Defense::of(options_.defense, options_.weight, robust::zeno::kDefaultRate);
     }
@@ -370,6 +371,7 @@ class DiLoCo::Trainer final : public training::Sharer {
 
   // From here on, followers and guests get the new state.
   void advance(const Commit& commit) {
+    if (commit.counted) model_->settle_feedback(commit.record);
     model_->advance(commit.counted);
     served_round_ = commit.record.number;
     decided_at_ = session_.env().now();

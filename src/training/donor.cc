@@ -1,5 +1,6 @@
 #include "training/donor.h"
 
+#include "kernels/sparse.h"
 #include "training/host.h"
 #include "training/pieces.h"
 
@@ -79,9 +80,10 @@ bool answer(SharedModel& model, std::int64_t round, engines::Link& link,
     link.send(state_header(Says::no_result, from, index), room);
   } else {
     const Says what = applied.kind == Kind::plain ? Says::plain_result : Says::momentum_result;
-    const auto bytes = applied.copy.empty()
-                           ? std::span{replica.result(index), replica.chunk_bytes(index)}
-                           : std::span{applied.copy[index]};
+    const auto all = applied.copy.empty()
+                         ? std::span{replica.result(index), replica.chunk_bytes(index)}
+                         : std::span{applied.copy[index]};
+    const auto bytes = kernels::filled(model.codec(), all);
     link.send(state_header(what, from, index, bytes.size()), bytes.data());
   }
   return true;

@@ -5,6 +5,7 @@
 
 #include "kernels/convert.h"
 #include "kernels/device.h"
+#include "kernels/sparse.h"
 
 namespace libatoll::training {
 
@@ -75,7 +76,10 @@ Segment Flat::whole(std::size_t chunk, const float* values) const {
 }
 
 void Flat::encode(std::size_t chunk, const float* values, std::byte* wire) const {
-  kernels::encode(whole(chunk, values), layout_.chunk(chunk), wire);
+  const kernels::Chunk blocks = layout_.chunk(chunk);
+  if (blocks.codec != Compression::topk) return kernels::encode(whole(chunk, values), blocks, wire);
+  kernels::encode(whole(chunk, values), dense_part(blocks),
+                  kernels::sparse::make_dense(blocks, wire));
 }
 
 // NOLINTNEXTLINE(readability-non-const-parameter)

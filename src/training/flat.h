@@ -32,6 +32,7 @@ class Flat {
   void write(std::size_t chunk, const float* values) const;
   /// The same for tensors on the host, but a float64 one keeps its bits beyond float32's.
   void write_over(std::size_t chunk, const float* values) const;
+  /// With topk, it makes a dense chunk.
   void encode(std::size_t chunk, const float* values, std::byte* wire) const;
   void decode(std::size_t chunk, const std::byte* wire, float* values) const;
   /// Adds `factor` times a chunk on the wire to the values.

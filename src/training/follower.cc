@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "base/log.h"
+#include "kernels/sparse.h"
 #include "training/pieces.h"
 
 namespace libatoll::training {
@@ -159,7 +160,7 @@ void Follower::note_setback() {
   if (gave_up_) return;
   double result_bytes = 0;
   for (std::size_t i = 0; i < replica_.chunks(); ++i)
-    result_bytes += static_cast<double>(replica_.chunk_bytes(i));
+    result_bytes += static_cast<double>(replica_.chunk_bytes(i)) * result_share_;
   const double round_seconds =
       net::seconds(session_.env().now() - start_) /
       static_cast<double>(std::max<std::int64_t>(newest_ - first_round_, 1));
@@ -231,12 +232,14 @@ void Follower::take_result(const net::Header& header, std::span<const std::byte>
   const auto what = static_cast<Says>(header.sequence);
   if (!wants_result_ || !result_.arrive(header.part)) return;
   if (what == Says::no_result) return result_.reset(0);
-  if (payload.size() != replica_.chunk_bytes(header.part))
+  if (!kernels::is_whole(model_.codec(), payload, replica_.chunk_bytes(header.part)))
     throw Error("a donor sent a result that does not fit the model");
   if (!std::exchange(result_begun_, true)) {
     step_.plain = what == Says::plain_result;
     replica_.begin(step_, false);
   }
+  result_share_ =
+      static_cast<double>(payload.size()) / static_cast<double>(replica_.chunk_bytes(header.part));
   replica_.receive(header.part, payload.data());
 }
 

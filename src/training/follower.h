@@ -72,6 +72,7 @@ class Follower final : private Errand {
   Parts result_;
   bool wants_result_ = false;
   bool result_begun_ = false;
+  double result_share_ = 1;  // Of its room, which a result of topk does not fill.
   std::map<coordinator::PeerId, Source> sources_;
 
   int setbacks_ = 0;  // Rounds in a row that brought it no closer.

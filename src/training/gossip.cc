@@ -7,6 +7,7 @@
 #include "base/log.h"
 #include "base/scope.h"
 #include "group/collectives.h"
+#include "kernels/sparse.h"
 #include "training/gossip_circle.h"
 #include "training/sharer.h"
 
@@ -30,6 +31,7 @@ struct GaveUp : Error {
 
 // Fills in every default.
 GossipOptions completed(GossipOptions o) {
+  kernels::refuse_topk(o.compression);
   o.method = o.method.value_or(o.sync_every > 1 ? GossipMethod::adapt_then_combine
                                                 : GossipMethod::adapt_while_combine);
   const DiLoCoOptions usual;

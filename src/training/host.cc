@@ -8,6 +8,7 @@
 #include "base/bytes.h"
 #include "base/log.h"
 #include "kernels/convert.h"
+#include "kernels/sparse.h"
 #include "training/donor.h"
 #include "training/pieces.h"
 
@@ -177,10 +178,13 @@ void Host::take_chunk(Guest& guest, const net::Header& header, std::span<const s
   if (from < guest.from || guest.complete)
     throw Misconduct{"it floods: it sent more than one update for a round"};
   if (!gives_up && (header.part != guest.chunks || guest.chunks == form.chunks() ||
-                    payload.size() != form.bytes(guest.chunks))) {
+                    payload.size() != update_bytes(form.layout().chunk(guest.chunks)))) {
     throw Misconduct{fmt::format("its update has the wrong size: part {} has {} bytes", header.part,
                                  payload.size())};
   }
+  if (!gives_up && form.layout().codec() == Compression::topk &&
+      !kernels::sparse::is_update(form.layout().chunk(guest.chunks), payload))
+    throw Misconduct{fmt::format("part {} of its update is malformed", header.part)};
 
   if (gives_up) {
     guest.flaw = "its update holds NaN or infinity, or would overflow";
@@ -363,7 +367,7 @@ void Host::collect(Wire& wire, const Timing& timing, Offers& offers) {
     const auto read = [this, start = guest.shelf * upload_bytes()](std::size_t chunk,
                                                                    std::byte* room) {
       const Flat& form = form_from(round_);
-      updates_.read(start + form.offset(chunk), {room, form.bytes(chunk)});
+      updates_.read(start + form.offset(chunk), {room, update_bytes(form.layout().chunk(chunk))});
       return room;
     };
     offers.updates.push_back({guest.member.name, guest.member.slot, true, guest.flaw, read});

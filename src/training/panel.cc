@@ -5,6 +5,7 @@
 
 #include "base/bytes.h"
 #include "group/exchange.h"
+#include "kernels/sparse.h"
 
 namespace libatoll::training {
 namespace {
@@ -129,6 +130,16 @@ std::vector<std::vector<double>> Panel::gather(std::span<const double> own) {
     copy_bytes(reinterpret_cast<std::byte*>(numbers.data()), std::as_bytes(std::span{text}));
   }
   return all;
+}
+
+bool Panel::stack(const Terms& terms, std::size_t chunk, std::byte* to) {
+  const kernels::Chunk blocks = form.layout().chunk(chunk);
+  if (blocks.codec != Compression::topk || terms.size() > kernels::kMostLayers) return false;
+  room_.resize(kernels::kMaxChunkBytes);
+  kernels::sparse::clear(to);
+  for (const auto& [read, weight] : terms)
+    kernels::sparse::stack(blocks, read(chunk, room_.data()), weight, to);
+  return true;
 }
 
 void Panel::share(std::vector<double>& table, std::size_t width) {

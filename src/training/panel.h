@@ -30,12 +30,20 @@ class Panel {
   /// Each holder fills in `width` numbers for each of its candidates, and all get all.
   void share(std::vector<double>& table, std::size_t width);
 
+  /// Candidates that this owner can read, each with a weight.
+  using Terms = std::vector<std::pair<ReadUpdate, double>>;
+  /// With topk, writes a chunk of their sum as layers, if so many fit, and says whether it did.
+  bool stack(const Terms& terms, std::size_t chunk, std::byte* to);
+
   Wire& wire;
   const Flat& form;
   std::byte* const result;
   kernels::Workspace workspace;
   std::vector<Candidate> candidates;  ///< In slot order.
   std::map<std::string, Offers::Absence> absent;
+
+ private:
+  std::vector<std::byte> room_;
 };
 
 /// These score the candidates, reject some, and write the result unless that is all. At least one

@@ -7,6 +7,7 @@
 
 #include "base/bytes.h"
 #include "group/transfer.h"
+#include "kernels/sparse.h"
 #include "robust/plan.h"
 #include "training/panel.h"
 
@@ -69,24 +70,37 @@ class ShardedRule {
       const auto give = [&, rank, bytes = bytes_of(rank)](std::size_t offset,
                                                           std::span<std::byte> room) {
         const Candidate& one = panel_.candidates[held[self_][offset / bytes]];
-        return std::span{one.read(chunk_at(rank, offset % bytes), room.data()), room.size()};
+        return kernels::filled(
+            codec_, {one.read(chunk_at(rank, offset % bytes), room.data()), room.size()});
       };
       const auto take = [&, rank, bytes = bytes_of(self_)](std::size_t offset,
                                                            std::span<const std::byte> chunk) {
         copy_bytes(shards_[held[rank][offset / bytes]].data() + offset % bytes, chunk);
       };
       transfer.add(Outgoing{rank, held[self_].size() * bytes_of(rank), give, sizes(rank)});
-      transfer.add(Incoming{rank, held[rank].size() * bytes_of(self_), take, sizes(self_)});
+      transfer.add(Incoming{rank, held[rank].size() * bytes_of(self_), take, sizes(self_), codec_});
     }
     transfer.run(panel_.wire);
   }
 
-  void decode(std::size_t index, std::size_t chunk, float* values) {
+  const std::byte* read(std::size_t index, std::size_t chunk, std::byte* room) const {
     const Candidate& one = panel_.candidates[index];
-    const std::byte* const wire = panel_.holds(one)
-                                      ? one.read(chunk, room_.data())
-                                      : shards_[index].data() + chunk / stride_ * form_.bytes(0);
-    form_.decode(chunk, wire, values);
+    return panel_.holds(one) ? one.read(chunk, room)
+                             : shards_[index].data() + chunk / stride_ * form_.bytes(0);
+  }
+  void decode(std::size_t index, std::size_t chunk, float* values) {
+    form_.decode(chunk, read(index, chunk, room_.data()), values);
+  }
+
+  // The result as a weighted sum, which it is unless the rule trims or is Custom.
+  Panel::Terms terms_of(const robust::Plan& plan) const {
+    Panel::Terms terms;
+    for (std::size_t k = 0; k < plan.kept.size(); ++k) {
+      terms.emplace_back(std::bind_front(&ShardedRule::read, this, plan.kept[k]),
+                         plan.blend.mix.empty() ? 1 / static_cast<double>(plan.kept.size())
+                                                : plan.blend.mix[0][k]);
+    }
+    return terms;
   }
 
   // Calls visit(chunk, its columns of all updates) for this rank's chunks. A rule that needs all
@@ -134,6 +148,7 @@ class ShardedRule {
   // Gives the scores. Those of a rule that has none are the distances from the result.
   std::vector<double> apply(const robust::Plan& plan) {
     std::vector<double> squares(shards_.size());
+    const Panel::Terms terms = terms_of(plan);
     std::vector<float> out;
     std::vector<float> padded = form_.room();
     for_each_shard([&](std::size_t chunk, const robust::Shard& shard) {
@@ -142,7 +157,8 @@ class ShardedRule {
       robust::apply(rule_, plan, shard, bytes, panel_.workspace);
       if (plan.scores.empty())
         robust::add(squares, kernels::squares(shard.updates, bytes, panel_.workspace));
-      if (!whole_) form_.encode(chunk, out.data(), panel_.result + form_.offset(chunk));
+      std::byte* const wire = panel_.result + form_.offset(chunk);
+      if (!whole_ && !panel_.stack(terms, chunk, wire)) form_.encode(chunk, out.data(), wire);
       for (std::size_t each = 0; whole_ && each < form_.chunks(); ++each) {
         form_.unpack(each, out.data(), padded.data());
         form_.encode(each, padded.data(), panel_.result + form_.offset(each));
@@ -159,19 +175,21 @@ class ShardedRule {
     for (std::size_t rank = 0; rank < panel_.wire.size(); ++rank) {
       if (rank == self_) continue;
       const auto give = [this](std::size_t offset, std::span<std::byte> room) {
-        return std::span{panel_.result + form_.offset(chunk_at(self_, offset)), room.size()};
+        return kernels::filled(
+            codec_, {panel_.result + form_.offset(chunk_at(self_, offset)), room.size()});
       };
       const auto take = [this, rank](std::size_t offset, std::span<const std::byte> chunk) {
         copy_bytes(panel_.result + form_.offset(chunk_at(rank, offset)), chunk);
       };
       transfer.add(Outgoing{rank, bytes_of(self_), give, sizes(self_)});
-      transfer.add(Incoming{rank, bytes_of(rank), take, sizes(rank)});
+      transfer.add(Incoming{rank, bytes_of(rank), take, sizes(rank), codec_});
     }
     transfer.run(panel_.wire);
   }
 
   Panel& panel_;
   const Flat& form_;
+  const Compression codec_ = form_.layout().codec();
   const robust::Rule& rule_;
   const std::size_t self_;
   const bool whole_;

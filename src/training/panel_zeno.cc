@@ -44,7 +44,8 @@ class WeightedSum final : public Reduction {
       shares_.push_back(as_it_is ? static_cast<float>(terms[rank][0].second) : 1);
       if (rank == panel.wire.rank()) as_it_is_ = as_it_is;
     }
-    terms_ = std::move(terms[panel.wire.rank()]);
+    for (const auto& [one, weight] : terms[panel.wire.rank()])
+      terms_.emplace_back(one->read, weight);
   }
 
   void run() { reduce_directly(panel_.wire, *this, contributes_); }
@@ -52,13 +53,15 @@ class WeightedSum final : public Reduction {
  private:
   std::size_t chunks() const override { return form_.chunks(); }
   std::size_t bytes(std::size_t chunk) const override { return form_.bytes(chunk); }
+  Compression codec() const override { return form_.layout().codec(); }
 
   const std::byte* contribution(std::size_t chunk, std::byte* room) override {
     std::byte* const wire = room != nullptr ? room : wire_.data();
-    if (as_it_is_) return terms_[0].first->read(chunk, wire);
+    if (as_it_is_) return terms_[0].first(chunk, wire);
+    if (panel_.stack(terms_, chunk, wire)) return wire;
     std::ranges::fill(sum_, 0);
-    for (const auto& [candidate, weight] : terms_)
-      form_.add(chunk, candidate->read(chunk, wire), weight, sum_.data());
+    for (const auto& [read, weight] : terms_)
+      form_.add(chunk, read(chunk, wire), weight, sum_.data());
     form_.encode(chunk, sum_.data(), wire);
     return wire;
   }
@@ -77,7 +80,7 @@ class WeightedSum final : public Reduction {
   const Flat& form_;
   std::vector<bool> contributes_;
   std::vector<float> shares_;
-  std::vector<std::pair<const Candidate*, double>> terms_;
+  Panel::Terms terms_;
   bool as_it_is_ = false;
   std::vector<float> sum_ = form_.room();
   std::vector<std::byte> wire_ = std::vector<std::byte>(kernels::kMaxChunkBytes);

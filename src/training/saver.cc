@@ -30,6 +30,8 @@ using checkpoints::Snapshot;
 using coordinator::Standing;
 
 constexpr const char* kMomentumPrefix = "momentum/";
+constexpr const char* kFeedbackObject = "error-feedback";
+constexpr const char* kFeedbackPrefix = "feedback/";
 constexpr const char* kFormArray = "state/form";
 // With every byte escaped, its file's draft still has a name that file systems take.
 constexpr std::size_t kLongestObjectName = 48;
@@ -53,16 +55,23 @@ std::vector<Tensor> named(const Tensors& tensors, std::optional<Role> wanted = {
   return found;
 }
 
-// Calls visit(name, shape, offset) for each array of a replica's state.
+// Calls visit(name, shape, offset) for each array of a replica's shared model.
 template <class Visit>
-void for_each_state_array(SharedModel& model, Visit visit) {
-  const std::size_t momentum = model.replica().state_bytes() / 2;
+void for_each_trained_array(SharedModel& model, Visit visit) {
   std::size_t offset = 0;
   for (const auto& [name, view, role] : named(model.tensors(), Role::trained)) {
-    visit(kModelPrefix + name, view.shape, offset);
-    visit(kMomentumPrefix + name, view.shape, momentum + offset);
+    visit(name, view.shape, offset);
     offset += (view.count() + kernels::kBlock - 1) / kernels::kBlock * kernels::kBlock * 4;
   }
+}
+
+// The same for its whole state.
+template <class Visit>
+void for_each_state_array(SharedModel& model, Visit visit) {
+  for_each_trained_array(model, [&](const std::string& name, const Shape& shape, auto offset) {
+    visit(kModelPrefix + name, shape, offset);
+    visit(kMomentumPrefix + name, shape, model.replica().state_bytes() / 2 + offset);
+  });
 }
 
 // The same with a view of each buffer's shared copy.
@@ -176,6 +185,8 @@ void check_object(const std::string& name, const Tracked& object) {
     throw std::invalid_argument(fmt::format(
         "a tracked object needs a name of 1 to {} bytes, not {:?}", kLongestObjectName, name));
   }
+  if (name == kFeedbackObject)
+    throw std::invalid_argument(fmt::format("Atoll keeps the name {:?} for itself", name));
   if (!object.save || !object.allocate) {
     throw std::invalid_argument(fmt::format("the tracked {:?} needs save and allocate", name));
   }
@@ -201,6 +212,31 @@ void restore_object(Folder& folder, const Key& limit, const std::string& name, T
   } catch (const Damaged& damage) {
     log::warning("{}; {} starts afresh", damage.what(), name);
   }
+}
+
+void restore_feedback(Folder& folder, const Key& limit, SharedModel& model) {
+  try {
+    folder.use_newest(folder.part_for(kFeedbackObject), limit, [&](Reader& reader) {
+      reader.verify();
+      for_each_trained_array(model, [&](const std::string& name, const Shape& shape, auto offset) {
+        reader.require(kFeedbackPrefix + name, DType::float32, shape);
+        model.replica().write_feedback(offset, reader.read(kFeedbackPrefix + name));
+      });
+    });
+  } catch (const Damaged& damage) {
+    log::warning("{}; the error feedback starts afresh", damage.what());
+  }
+}
+
+Snapshot feedback_of(SharedModel& model, const Standing& at, ThreadPool& pool) {
+  Snapshot snapshot;
+  snapshot.manifest.at = at;
+  for_each_trained_array(model, [&](const std::string& name, const Shape& shape, auto offset) {
+    snapshot.add(kFeedbackPrefix + name, DType::float32, shape,
+                 std::bind_front(&kernels::Replica::read_feedback, &model.replica(), offset));
+  });
+  snapshot.take(&pool);
+  return snapshot;
 }
 
 // The program may change its working folder later.
@@ -321,13 +357,15 @@ std::optional<Standing> Saver::load(Tensors& tensors, const DataParallelOptions&
   });
 }
 
-void Saver::restore_own(const Standing& now) {
+void Saver::restore_own(const Standing& now, SharedModel* model) {
   if (!folder_ || joined_) return;
   await_writer();
   joined_ = now;
   if (saved_ && same_progress(*saved_, now)) saved_ = now;
   for (auto& [name, object] : options_.tracked)
     restore_object(*folder_, Key::of(now), name, object);
+  has_feedback_ = model != nullptr && model->codec() == Compression::topk;
+  if (has_feedback_) restore_feedback(*folder_, Key::of(now), *model);
   last_time_ = session_.env().now();
 }
 
@@ -349,6 +387,10 @@ bool Saver::due() const {
 
 void Saver::save(const Standing& at, SharedModel& model, bool last) {
   save(at, last, [&](Batch& batch) {
+    if (has_feedback_) {
+      batch.emplace_back(Folder::name_of(Key::of(at), folder_->part_for(kFeedbackObject)),
+                         feedback_of(model, at, session_.pool()));
+    }
     Snapshot shared;
     shared.manifest = {
         .at = at, .strategy = "DiLoCo", .fingerprint = model.replica().fingerprint()};
@@ -457,6 +499,7 @@ void Saver::start(Batch batch, const Standing& at, bool last) {
   std::vector<std::string> parts;
   parts.reserve(options_.tracked.size());
   for (const auto& [name, object] : options_.tracked) parts.push_back(folder_->part_for(name));
+  if (has_feedback_) parts.push_back(folder_->part_for(kFeedbackObject));
   const auto job = [this, batch = std::make_shared<Batch>(std::move(batch)), at, parts, last] {
     if (!failure_.empty()) return;  // Of the checkpoint that these files would belong to.
     write(*batch, at, parts);

@@ -37,8 +37,8 @@ class Saver {
   /// This one writes all tensors and locates them again, and then calls `allocate` and `load`.
   std::optional<coordinator::Standing> load(Tensors& tensors, const DataParallelOptions& options);
   /// Restores each tracked object from this slot's newest file of the run that is not ahead of it.
-  /// Only the first call counts.
-  void restore_own(const coordinator::Standing& now);
+  /// Likewise the model's error feedback. Only the first call counts.
+  void restore_own(const coordinator::Standing& now, SharedModel* model = nullptr);
   /// Adds a tracked object, and restores it likewise.
   void track(const std::string& name, Tracked object);
 
@@ -74,6 +74,7 @@ class Saver {
   CheckpointOptions options_;
   std::function<bool()> forked_;
   net::Duration last_time_;
+  bool has_feedback_ = false;
   std::optional<coordinator::Standing> loaded_;
   std::optional<coordinator::Standing> joined_;
   std::optional<coordinator::Standing> unsettled_;  // Saved in this pass of the loop.

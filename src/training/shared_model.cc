@@ -324,7 +324,7 @@ Ballot SharedModel::attempt(Wire& wire, const coordinator::Begin& begin,
   } else {
     select(round_);
     const Verdict verdict =
-        exchange_updates(wire, links_, *replica_, begin, step, shares_of(weights));
+        exchange_updates(wire, links_, *replica_, compression_, begin, step, shares_of(weights));
     if (verdict != Verdict::ok) return {Outcome::rejected, describe_flaw(verdict)};
   }
 
@@ -369,6 +369,12 @@ void SharedModel::land(kernels::Landing how) {
   frozen_round_.reset();
   attend_ = nullptr;
   tensors_.written();
+}
+
+void SharedModel::settle_feedback(const coordinator::Record& record) {
+  const std::string& name = session_.self().name;
+  const bool counted = std::ranges::count(record.contributors, name) > 0;
+  if (counted || record.rejected.contains(name)) replica_->settle_feedback(counted);
 }
 
 void SharedModel::mend_buffers() {

@@ -28,6 +28,7 @@ class SharedModel {
   SharedModel(Model model, const DiLoCoOptions& options, Session& session);
 
   void describe(coordinator::Spec& spec) const { tensors_.describe(spec); }
+  Compression codec() const { return compression_; }
   bool usable() const { return usable_; }
   bool wants_nccl() { return replica_->on_device() != nullptr && links_.wanted(trained_[0].place); }
   std::uint64_t fingerprint();
@@ -79,6 +80,8 @@ class SharedModel {
   /// The two halves of that. After a freeze(), the first leaves the tensors alone.
   void advance(bool counted);
   void land(kernels::Landing how);
+  /// With topk: a round has committed, and this peer may have brought an update to it.
+  void settle_feedback(const coordinator::Record& record);
   /// Gives the tensors the bits that they had before Zeno scored, unless a commit has come since.
   void put_back();
   /// Lets the caller reset its optimizer.

@@ -114,7 +114,7 @@ void Sharer::conclude(bool leaving, const std::function<Result()>& agreement) {
       return model_.reset();
     }
     apply(result, from, leaving, start);
-    if (joining) saver_.restore_own(holds_);
+    if (joining) saver_.restore_own(holds_, &*model_);
     record(result, net::seconds(session_.env().now() - start));
   } catch (...) {
     abandon();

@@ -12,11 +12,12 @@ static_assert(kernels::kMaxChunkBytes <= net::kChunkBytes);
 // The peers' updates, encoded as they are sent.
 class Updates final : public Reduction {
  public:
-  Updates(kernels::Replica& replica, std::span<const float> weights)
-      : replica_(replica), weights_(weights), own_(kernels::kMaxChunkBytes) {}
+  Updates(kernels::Replica& replica, Compression codec, std::span<const float> weights)
+      : replica_(replica), codec_(codec), weights_(weights), own_(kernels::kMaxChunkBytes) {}
 
   std::size_t chunks() const override { return replica_.chunks(); }
   std::size_t bytes(std::size_t chunk) const override { return replica_.chunk_bytes(chunk); }
+  Compression codec() const override { return codec_; }
 
   /// Throws the Verdict on a bad update.
   const std::byte* contribution(std::size_t chunk, std::byte* room) override {
@@ -37,6 +38,7 @@ class Updates final : public Reduction {
 
  private:
   kernels::Replica& replica_;
+  Compression codec_;
   std::span<const float> weights_;
   std::vector<std::byte> own_;
 };
@@ -60,8 +62,8 @@ bool exchange_on_device(Wire& wire, DeviceLinks& links, kernels::Replica& replic
 }  // namespace
 
 Verdict exchange_updates(Wire& wire, DeviceLinks& links, kernels::Replica& replica,
-                         const coordinator::Begin& begin, const kernels::OuterStep& step,
-                         std::span<const double> weights) {
+                         Compression codec, const coordinator::Begin& begin,
+                         const kernels::OuterStep& step, std::span<const double> weights) {
   std::vector<bool> contributes;
   std::vector<float> shares;
   for (std::size_t rank = 0; rank < weights.size(); ++rank) {
@@ -80,7 +82,7 @@ Verdict exchange_updates(Wire& wire, DeviceLinks& links, kernels::Replica& repli
 
   try {
     replica.begin(step, contribute);
-    Updates updates(replica, shares);
+    Updates updates(replica, codec, shares);
     reduce_directly(wire, updates, contributes);
   } catch (const Verdict& verdict) {
     return verdict;

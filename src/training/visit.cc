@@ -4,6 +4,7 @@
 
 #include "base/bytes.h"
 #include "base/log.h"
+#include "kernels/sparse.h"
 
 namespace libatoll::training {
 namespace {
@@ -115,8 +116,9 @@ bool Visit::upload(SharedModel& model, std::int64_t round) {
     if (room == nullptr) return Session::Progress::none;
     good = replica.encode(chunk, room) == kernels::Verdict::ok;
     if (!good) return Session::Progress::done;
-    link.send(state_header(Says::update, round, chunk++, bytes), room);
-    bytes_sent_ += sizeof(net::Header) + bytes;
+    const std::size_t used = kernels::filled(model.codec(), {room, bytes}).size();
+    link.send(state_header(Says::update, round, chunk++, used), room);
+    bytes_sent_ += sizeof(net::Header) + used;
     return Session::Progress::some;
   });
   if (!good) say(Says::bad_update, round);
@@ -198,6 +200,7 @@ coordinator::Commit Visit::attend(SharedModel& model, const coordinator::Standin
         bad |= !upload(model, holds.round);
         await_round_after(holds.round);
         if (latest_.record.number == holds.round) return reached_ = latest_;
+        model.settle_feedback(latest_.record);
       }
       settled_ = false;
       catch_up(model, same_history ? holds.round : -1, step);

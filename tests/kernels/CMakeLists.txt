@@ -1,6 +1,6 @@
 atoll_add_test(kernels_test
   convert_test.cc device_test.cc fragments_test.cc numbers_test.cc reduce_test.cc robust_test.cc round_test.cc
-  state_test.cc support.cc thread_pool_test.cc verdict_test.cc)
+  sparse_test.cc state_test.cc support.cc thread_pool_test.cc verdict_test.cc)
 atoll_put_modules_beside(kernels_test)
 
 # The GPU tests run again, with no device, from a folder where a fake takes the module's place.

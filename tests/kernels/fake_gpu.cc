@@ -7,6 +7,7 @@
 #include "atoll/error.h"
 #include "kernels/cpu/float_mode.h"
 #include "kernels/cpu/passes.h"
+#include "kernels/cpu/sparsify.h"
 #include "kernels/gpu/module.h"
 #include "kernels/reduce.h"
 
@@ -144,6 +145,21 @@ class FakeModule final : public gpu::Module {
   void encode(const Place& place, const Model& model, std::size_t first, std::size_t end,
               std::byte* wire, Magnitude* peaks) const override {
     const std::size_t start = Chunk::at(first, model.codec, model.blocks).offset();
+    if (model.codec == Compression::topk) {
+      return queue(place, [=] {
+        const Segment* last = model.segments;
+        while (last->end() < model.blocks) ++last;
+        for (std::size_t index = first; index < end; ++index) {
+          const Chunk chunk = Chunk::at(index, model.codec, model.blocks);
+          std::byte* const to = wire + (chunk.offset() - start);
+          write(Layers{1}, to);
+          const Magnitude peak =
+              cpu::sparsify({model.segments, last + 1}, chunk.first, chunk.end, model.shared,
+                            model.feedback, to + picks_at(chunk, 0, 0));
+          peaks[index - first] = larger(peaks[index - first], peak);
+        }
+      });
+    }
     queue_blocks(place, model, first, end, [=](const Segment& block, auto index, auto chunk) {
       std::byte* const to = wire + (chunk.offset() - start);
       Magnitude& peak = peaks[index - first];
@@ -188,7 +204,7 @@ class FakeModule final : public gpu::Module {
       for (std::size_t index = first; index < end; ++index) {
         const Chunk chunk = Chunk::at(index, model.codec, model.blocks);
         for (std::size_t block = chunk.first; block < chunk.end; ++block) {
-          const Segment* whole = model.segments + model.tiles[block / gpu::kTile];
+          const Segment* whole = model.segments + model.tiles[block / kTile];
           while (whole->end() <= block) ++whole;
           const std::size_t count = std::min(whole->count_from(block), kBlock);
           visit(Segment{whole->data_at(block), count, block, whole->dtype}, index, chunk);

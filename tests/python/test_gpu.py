@@ -208,7 +208,7 @@ def test_work_follows_the_callers_stream_and_waits_for_no_other(peers, engine):
 
 
 @needs_gpu
-@pytest.mark.parametrize("compression", ["none", "fp16", "bf16", "int8", "int4"])
+@pytest.mark.parametrize("compression", ["none", "fp16", "bf16", "int8", "int4", "topk"])
 def test_cpu_gpu_and_offloading_peers_end_with_the_same_bits(peers, compression):
     def peer(group):
         take_gpu(group)

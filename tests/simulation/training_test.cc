@@ -106,6 +106,41 @@ TEST(SimulatedTraining, SurvivorsFinishPromptlyWhereverAKillLands) {
   for (std::int64_t kill_at = 10; kill_at < writes && !HasFailure(); ++kill_at) train(kill_at);
 }
 
+// The victim brings no update but combines a chunk, so its death may only make a round start again.
+TEST(SimulatedTraining, TopkLosesNoFeedbackWhereverAKillLands) {
+  const auto train = [](std::int64_t kill_at, std::int64_t& writes) {
+    Cluster cluster(1, 3);
+    cluster.world.latency = 1ms;
+    std::map<int, std::vector<float>> finals;
+    for (int slot = 0; slot < 3; ++slot) {
+      cluster.start(slot, {}, [&, slot](Group& group, Host&) {
+        std::vector<float> parameters(5000);
+        DiLoCo run(group, std::span{parameters},
+                   {.sync_every = 1,
+                    .compression = Compression::topk,
+                    .weight = slot == 0 ? 0.0 : 1.0,
+                    .grace = Grace::none()});
+        for (const std::int64_t step : run.steps(3)) {
+          for (std::int64_t i = 0; float& x : parameters)
+            x += static_cast<float>(++i * (7 + 2 * step + 10 * slot) % 1009 - 500);
+          run.step();
+        }
+        run.finish();
+        finals[slot] = parameters;
+      });
+    }
+    cluster.world.after_writes(kill_at, [&] { cluster.host(0).crash(); });
+    cluster.run();
+    writes = cluster.world.writes();
+    return std::array{finals[1], finals[2]};
+  };
+  std::int64_t writes = 0;
+  const auto undisturbed = train(1'000'000, writes);
+  ASSERT_EQ(undisturbed[0].size(), 5000);
+  for (std::int64_t kill_at = 10, ignored = 0; kill_at < writes; ++kill_at)
+    ASSERT_TRUE(train(kill_at, ignored) == undisturbed) << "killed at write " << kill_at;
+}
+
 // Its state takes several rounds to arrive. Had a round waited for that, it would show.
 TEST(SimulatedTraining, ANewcomerCatchesUpWhileTheOthersTrain) {
   for_each_seed(8, [](std::uint64_t seed) {

@@ -16,6 +16,24 @@
 HWY_BEFORE_NAMESPACE();
 namespace libatoll::kernels::cpu::HWY_NAMESPACE {
 
+// Hardware prefetchers stop at the end of every small page.
+constexpr std::size_t kBytesAhead = 2048;
+
+// Takes the address as a number, since it may lie past the end of the array.
+template <std::size_t kBlockBytes>
+HWY_INLINE void prefetch_after(const void* block) {
+  const auto ahead = reinterpret_cast<std::uintptr_t>(block) + kBytesAhead;
+#pragma GCC unroll 16
+  for (std::size_t i = 0; i < kBlockBytes; i += kCacheLine) {
+    __builtin_prefetch(reinterpret_cast<const void*>(ahead + i));  // NOLINT(*-no-int-to-ptr)
+  }
+}
+
+// The state is in huge pages. Xeons still gain from prefetching it, and Zen 3 loses.
+HWY_INLINE void prefetch_state(const float* block) {
+  if (HWY_TARGET == HWY_AVX3) prefetch_after<kBlock * sizeof(float)>(block);
+}
+
 /// Writes the update of a parameter that has `count` values from here on, and returns its peak.
 template <class T>
 HWY_INLINE Magnitude subtract(const float* shared, const std::byte* parameter, std::size_t count,

@@ -6,6 +6,7 @@
 #include "kernels/cpu/float_mode.h"
 #include "kernels/cpu/passes.h"
 #include "kernels/cpu/targets.h"
+#include "kernels/sparse.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/cpu/convert.cc"
@@ -265,7 +266,9 @@ void encode(const Segment& values, const Chunk& chunk, std::byte* wire) {
 
 void decode(const Chunk& chunk, const std::byte* wire, const Segment& values) {
   const StandardFloats standard;
-  HWY_DYNAMIC_DISPATCH(decode_values)(chunk, wire, values);
+  for_each_dense(chunk, wire, values, [](const Chunk& dense, auto* bytes, const Segment& part) {
+    HWY_DYNAMIC_DISPATCH(decode_values)(dense, bytes, part);
+  });
 }
 
 bool displace(const float* start, double factor, const Chunk& chunk, const std::byte* wire,
@@ -276,17 +279,27 @@ bool displace(const float* start, double factor, const Chunk& chunk, const std::
     const double root = std::sqrt(std::abs(factor));
     factors = {static_cast<float>(std::copysign(root, factor)), static_cast<float>(root)};
   }
-  return HWY_DYNAMIC_DISPATCH(displace_values)(start, factors, chunk, wire, to, past_cache);
+  bool finite = true;
+  for_each_dense(chunk, wire, to, [&](const Chunk& dense, auto* bytes, const Segment& part) {
+    const float* const from = start + (part.first - to.first) * kBlock;
+    finite &= HWY_DYNAMIC_DISPATCH(displace_values)(from, factors, dense, bytes, part, past_cache);
+  });
+  return finite;
 }
 
 double square_sum(const Chunk& chunk, const std::byte* wire) {
   const StandardFloats standard;
-  return HWY_DYNAMIC_DISPATCH(square_sum_of)(chunk, wire);
+  double sum = 0;
+  for_each_dense(chunk, wire, chunk.first, chunk.end, [&](const Chunk& dense, auto* bytes) {
+    sum += HWY_DYNAMIC_DISPATCH(square_sum_of)(dense, bytes);
+  });
+  return sum;
 }
 
 void combine(std::span<const std::byte* const> inputs, std::span<const float> weights,
              const Chunk& chunk, std::byte* wire) {
   const StandardFloats standard;
+  if (chunk.codec == Compression::topk) return sparse::combine(inputs, weights, chunk, wire);
   passes().combine(inputs, weights, chunk, chunk.first, chunk.end, wire);
 }
 

@@ -1,6 +1,7 @@
 #include "kernels/cpu/passes.h"
 
 #include "kernels/cpu/targets.h"
+#include "kernels/sparse.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/cpu/passes.cc"
@@ -11,24 +12,6 @@
 HWY_BEFORE_NAMESPACE();
 namespace libatoll::kernels::cpu::HWY_NAMESPACE {
 namespace {
-
-// Hardware prefetchers stop at the end of every small page.
-constexpr std::size_t kBytesAhead = 2048;
-
-// Takes the address as a number, since it may lie past the end of the array.
-template <std::size_t kBlockBytes>
-HWY_INLINE void prefetch_after(const void* block) {
-  const auto ahead = reinterpret_cast<std::uintptr_t>(block) + kBytesAhead;
-#pragma GCC unroll 16
-  for (std::size_t i = 0; i < kBlockBytes; i += kCacheLine) {
-    __builtin_prefetch(reinterpret_cast<const void*>(ahead + i));  // NOLINT(*-no-int-to-ptr)
-  }
-}
-
-// The state is in huge pages. Xeons still gain from prefetching it, and Zen 3 loses.
-HWY_INLINE void prefetch_state(const float* block) {
-  if (HWY_TARGET == HWY_AVX3) prefetch_after<kBlock * sizeof(float)>(block);
-}
 
 // A copy whose codec the compiler knows, and which no store through a byte pointer can change.
 template <Compression kCodec>
@@ -148,7 +131,7 @@ HWY_NOINLINE Digests apply_as(const OuterStep& step, const Chunk& where, const s
                               float* shared, float* momentum, const Segment parameter,
                               std::size_t origin) {
   const Chunk chunk = pinned<kCodec>(where);
-  const Floats lr = hn::Set(kFloats, step.lr);
+  const Floats lr = hn::Set(kFloats, kPlain ? step.gain : step.lr);
   const Floats decay = hn::Set(kFloats, step.momentum);
   Digester of_shared(Array::shared);
   Digester of_momentum(Array::momentum);
@@ -166,9 +149,9 @@ HWY_NOINLINE Digests apply_as(const OuterStep& step, const Chunk& where, const s
         const Floats velocity = hn::Add(hn::Mul(decay, hn::Load(kFloats, m + i)), change);
         hn::Store(velocity, kFloats, m + i);
         of_momentum.add(velocity, i);
-        change = hn::Mul(lr, hn::Add(change, hn::Mul(decay, velocity)));
+        change = hn::Add(change, hn::Mul(decay, velocity));
       }
-      const Floats next = hn::Sub(hn::Load(kFloats, s + i), change);
+      const Floats next = hn::Sub(hn::Load(kFloats, s + i), hn::Mul(lr, change));
       hn::Store(next, kFloats, s + i);
       of_shared.add(next, i);
     }
@@ -176,7 +159,6 @@ HWY_NOINLINE Digests apply_as(const OuterStep& step, const Chunk& where, const s
     if (!kPlain) of_momentum.end_block(origin + block);
     write_block(shared, parameter, block);
   }
-  hwy::FlushStream();
   return {of_shared.digest(), of_momentum.digest()};
 }
 
@@ -253,10 +235,17 @@ Magnitude receive(const Chunk& chunk, const std::byte* from, std::byte* to) {
 
 Digests apply(const OuterStep& step, const Chunk& chunk, const std::byte* wire, float* shared,
               float* momentum, const Segment& parameter, std::size_t origin) {
-  return with_codec(chunk.codec, [&]<class Codec>(Codec) {
-    const auto loop = step.plain ? apply_as<Codec::value, true> : apply_as<Codec::value, false>;
-    return loop(step, chunk, wire, shared, momentum, parameter, origin);
+  Digests made;
+  for_each_dense(chunk, wire, parameter, [&](const Chunk& dense, auto* bytes, const Segment& part) {
+    const auto loop = with_codec(dense.codec, [&]<class Codec>(Codec) {
+      return step.plain ? apply_as<Codec::value, true> : apply_as<Codec::value, false>;
+    });
+    const Digests some = loop(step, dense, bytes, shared, momentum, part, origin);
+    made.shared.add(some.shared);
+    made.momentum.add(some.momentum);
   });
+  hwy::FlushStream();
+  return made;
 }
 
 void capture(const Segment& parameter, float* shared) {

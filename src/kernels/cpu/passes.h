@@ -10,6 +10,7 @@ namespace libatoll::kernels::cpu {
 
 /// The loops of a round for one instruction set. `shared`, `momentum` and `array` point to block 0
 /// of the model, on a cache line; a wire pointer to the start of the chunk, at any alignment.
+/// Only apply() takes topk.
 struct Passes {
   /// Returns the update's peak before rounding.
   Magnitude (*encode)(const Segment& parameter, const float* shared, const Chunk& chunk,

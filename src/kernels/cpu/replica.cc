@@ -1,9 +1,11 @@
 #include "kernels/cpu/replica.h"
 
 #include <atomic>
+#include <optional>
 
 #include "kernels/cpu/float_mode.h"
 #include "kernels/cpu/pages.h"
+#include "kernels/cpu/sparsify.h"
 #include "kernels/reduce.h"
 #include "kernels/replica_base.h"
 
@@ -15,6 +17,11 @@ namespace {
 constexpr std::size_t kSharedSkew = 1024;
 constexpr std::size_t kMomentumSkew = 3072;
 
+bool is_all_zeros(const float* values, std::size_t count) {
+  return to_bits(values[0]) == 0 &&
+         std::memcmp(values, values + 1, (count - 1) * sizeof(float)) == 0;
+}
+
 class CpuReplica final : public ReplicaBase {
  public:
   CpuReplica(Layout layout, ThreadPool& pool, const Lent& lent)
@@ -24,7 +31,13 @@ class CpuReplica final : public ReplicaBase {
         result_(lent.host != nullptr ? 0 : layout_.wire_bytes() + layout_.parameter_bytes()),
         wire_(lent.host != nullptr ? lent.host : result_.data()),
         digests_(chunks()),
-        stale_(chunks(), true) {}
+        stale_(chunks(), true) {
+    if (!is_sparse()) return;
+    const auto array = [this](std::optional<Pages>& pages) {
+      return pages.emplace(kMomentumSkew + layout_.array_bytes()).data() + kMomentumSkew;
+    };
+    keep_feedback_in(array(feedback_pages_[0]), array(feedback_pages_[1]));
+  }
 
   void bind(std::span<const TensorView> parameters) override { layout_.bind(parameters); }
 
@@ -93,7 +106,9 @@ class CpuReplica final : public ReplicaBase {
     const std::size_t span = blocks_per_chunk(layout_.codec()) * kBlock * sizeof(float);
     const auto copy = [&](const Layout::StatePart& part, float* array) {
       if (part.bytes == 0) return;
-      std::memcpy(reinterpret_cast<std::byte*>(array) + part.offset, &from[part.skip], part.bytes);
+      std::byte* const to = reinterpret_cast<std::byte*>(array) + part.offset;
+      if (!is_sparse() || std::memcmp(to, &from[part.skip], part.bytes) != 0)
+        std::memcpy(to, &from[part.skip], part.bytes);
       const std::size_t last = (part.offset + part.bytes - 1) / span;
       for (std::size_t index = part.offset / span; index <= last; ++index) stale_[index] = true;
       any_stale_ = true;
@@ -107,7 +122,9 @@ class CpuReplica final : public ReplicaBase {
   void capture_parameters() override {
     for_each_chunk([&](std::size_t index, const Chunk& chunk) {
       for_each_segment(chunk, [&](const Segment& part) { passes_.capture(part, shared()); });
-      std::fill(momentum() + chunk.first * kBlock, momentum() + chunk.end * kBlock, 0.0F);
+      float* const velocity = momentum() + chunk.first * kBlock;
+      const std::size_t count = (chunk.end - chunk.first) * kBlock;
+      if (!is_sparse() || !is_all_zeros(velocity, count)) std::fill_n(velocity, count, 0.0F);
       digests_[index] = digests_of(chunk);
     });
     mark_fresh();
@@ -117,7 +134,12 @@ class CpuReplica final : public ReplicaBase {
 
   Magnitude encode_chunk(std::size_t index, std::byte* wire) override {
     const Chunk chunk = layout_.chunk(index);
+    if (is_sparse()) write(Layers{1}, wire);
     return peak_of_slices(chunk, [&](std::size_t first, std::size_t end) {
+      if (is_sparse()) {
+        std::byte* const picks = wire + picks_at(chunk, 0, (first - chunk.first) / kTile);
+        return sparsify(layout_.segments(), first, end, shared(), feedback(), picks);
+      }
       Magnitude peak = 0;
       layout_.for_each_segment(first, end, [&](const Segment& part) {
         peak = larger(peak, passes_.encode(part, shared(), chunk, wire));
@@ -185,7 +207,8 @@ class CpuReplica final : public ReplicaBase {
   }
 
   Pages shared_pages_;
-  Pages momentum_pages_;
+  Pages momentum_pages_;  // With topk, zeros are never written to it, so it takes no memory.
+  std::array<std::optional<Pages>, 2> feedback_pages_;
   Pages result_;
   std::byte* wire_;
   std::vector<Digests> digests_;

@@ -1,7 +1,7 @@
 // The two fused passes of a round, and the weighted sum between them.
 
 #include "kernels/cuda/launches.h"
-#include "kernels/cuda/warp.cuh"
+#include "kernels/cuda/picks.cuh"
 #include "kernels/step.h"
 
 namespace libatoll::kernels::cuda {
@@ -12,6 +12,17 @@ __device__ Floats subtract(const Floats& shared, const Quad<T>& parameter) {
   Floats update = to_floats(from_floats<T>(shared));
   const Floats end = to_floats(parameter);
   for (unsigned i = 0; i < kLaneValues; ++i) update.at[i] -= end.at[i];
+  return update;
+}
+
+__device__ Floats update_of(const Model& model, const Segment& part, std::size_t block) {
+  Floats update = quad_of<float>(model.shared + block * kBlock);
+  with_float_type(part.dtype, [&]<class T>(T) {
+    update = subtract(update, load_parameter<T>(part, block, {}));
+  });
+  for (unsigned i = 0; i < kLaneValues; ++i) {
+    if (lane() * kLaneValues + i >= part.count_from(block)) update.at[i] = 0;
+  }
   return update;
 }
 
@@ -111,18 +122,48 @@ __global__ __launch_bounds__(kTileThreads) void encode_kernel(Model model, std::
   } else {
 #pragma unroll 1
     for (std::size_t block = first; block < min(first + kWarpBlocks, model.blocks); ++block) {
-      const Segment& part = cursor.seek(block);
-      Floats update = quad_of<float>(model.shared + block * kBlock);
-      with_float_type(part.dtype, [&]<class T>(T) {
-        update = subtract(update, load_parameter<T>(part, block, {}));
-      });
-      for (unsigned i = 0; i < kLaneValues; ++i) {
-        if (lane() * kLaneValues + i >= part.count_from(block)) update.at[i] = 0;
-      }
+      const Floats update = update_of(model, cursor.seek(block), block);
       peak = larger(peak, pack<kCodec>(update, chunk, wire, block));
     }
   }
   if (lane() == 0) atomicMax(&peaks[nth], peak);
+}
+
+__global__ __launch_bounds__(kTileThreads) void sparsify_kernel(Model model,
+                                                                std::size_t first_chunk,
+                                                                std::byte* wire, Magnitude* peaks) {
+  constexpr std::size_t kChunkBlocks = blocks_per_chunk(Compression::topk);
+  const std::size_t first = first_chunk * kChunkBlocks + first_block_of_warp();
+  const unsigned nth = blockIdx.x / (kChunkBlocks / kTile);
+  const unsigned tile = blockIdx.x % (kChunkBlocks / kTile);
+  const Chunk chunk = Chunk::at(first_chunk + nth, Compression::topk, model.blocks);
+  wire += nth * kMaxChunkBytes;
+
+  // The loads of the feedback are under way while the warp looks for its parameter.
+  Share share = {};
+#pragma unroll
+  for (unsigned b = 0; b < kWarpBlocks; ++b) {
+    if (first + b < model.blocks)
+      share[b] = quad_of<float>(model.feedback.last + (first + b) * kBlock);
+  }
+  Cursor cursor(model, first);
+#pragma unroll
+  for (unsigned b = 0; b < kWarpBlocks; ++b) {
+    if (first + b >= model.blocks) break;
+    const Floats update = update_of(model, cursor.seek(first + b), first + b);
+    for (unsigned i = 0; i < kLaneValues; ++i)
+      share[b].at[i] = model.feedback.added_to(update.at[i], share[b].at[i]);
+  }
+
+  const Magnitude peak = pick(share, wire + picks_at(chunk, 0, tile));
+#pragma unroll
+  for (unsigned b = 0; b < kWarpBlocks; ++b) {
+    if (first + b < model.blocks)
+      quad_of<float>(model.feedback.next + (first + b) * kBlock) = share[b];
+  }
+  if (threadIdx.x != 0) return;
+  if (tile == 0) *reinterpret_cast<Layers*>(wire) = 1;
+  atomicMax(&peaks[nth], peak);
 }
 
 // As wide_weighted_sum() does, for a sum that was not finite in float32.
@@ -181,12 +222,16 @@ __global__ __launch_bounds__(kTileThreads) void apply_kernel(Model model, OuterS
                                                              Digests* digests) {
   constexpr unsigned kChunkTiles = blocks_per_chunk(kCodec) / kTile;
   const std::size_t first = first_block_of_warp();
-  if (first >= model.blocks) return;
   const unsigned index = blockIdx.x / kChunkTiles;
   const Chunk chunk = Chunk::at(index, kCodec, model.blocks);
   step.plain = kPlain;
+  wire += chunk.offset();
 
   Floats updates[kWarpBlocks];
+  const bool layered =
+      kCodec == Compression::topk && *reinterpret_cast<const Layers*>(wire) != kDense;
+  if (layered) add_layers(chunk, wire, blockIdx.x % kChunkTiles, updates);
+  if (first >= model.blocks) return;
   Floats shared[kWarpBlocks];
   Floats momentum[kWarpBlocks] = {};
 #pragma unroll
@@ -194,7 +239,11 @@ __global__ __launch_bounds__(kTileThreads) void apply_kernel(Model model, OuterS
     const std::size_t block = min(first + b, model.blocks - 1);
     shared[b] = quad_of<float>(model.shared + block * kBlock);
     if (!kPlain) momentum[b] = quad_of<float>(model.momentum + block * kBlock);
-    updates[b] = unpack<kCodec>(chunk, wire + chunk.offset(), block);
+    if constexpr (kCodec != Compression::topk) {
+      updates[b] = unpack<kCodec>(chunk, wire, block);
+    } else if (!layered) {
+      updates[b] = unpack<Compression::int8>(dense_part(chunk), wire + kHeadBytes, block);
+    }
   }
 
   Cursor cursor(model, first);
@@ -240,11 +289,11 @@ unsigned tiles_of_chunks(const Model& model, std::size_t first, std::size_t end)
 
 void encode(cudaStream_t stream, const Model& model, std::size_t first, std::size_t end,
             std::byte* wire, Magnitude* peaks) {
-  with_codec(model.codec, [&]<class Codec>(Codec) {
-    const auto kernel = encode_kernel<Codec::value>;
-    kernel<<<tiles_of_chunks(model, first, end), kTileThreads, 0, stream>>>(model, first, wire,
-                                                                            peaks);
-  });
+  auto kernel =
+      with_codec(model.codec, []<class Codec>(Codec) { return &encode_kernel<Codec::value>; });
+  if (model.codec == Compression::topk) kernel = sparsify_kernel;
+  kernel<<<tiles_of_chunks(model, first, end), kTileThreads, 0, stream>>>(model, first, wire,
+                                                                          peaks);
 }
 
 void combine(cudaStream_t stream, const Model& model, const gpu::Terms& terms, std::size_t first,
@@ -258,11 +307,11 @@ void combine(cudaStream_t stream, const Model& model, const gpu::Terms& terms, s
 
 void apply(cudaStream_t stream, const Model& model, const OuterStep& step, const std::byte* wire,
            Digests* digests) {
-  with_codec(model.codec, [&]<class Codec>(Codec) {
-    const auto kernel =
-        step.plain ? apply_kernel<Codec::value, true> : apply_kernel<Codec::value, false>;
-    kernel<<<tiles_in(model.blocks), kTileThreads, 0, stream>>>(model, step, wire, digests);
+  auto kernel = with_codec(model.codec, [&]<class Codec>(Codec) {
+    return step.plain ? &apply_kernel<Codec::value, true> : &apply_kernel<Codec::value, false>;
   });
+  if (model.codec == Compression::topk) kernel = apply_kernel<Compression::topk, true>;
+  kernel<<<tiles_in(model.blocks), kTileThreads, 0, stream>>>(model, step, wire, digests);
 }
 
 }  // namespace libatoll::kernels::cuda

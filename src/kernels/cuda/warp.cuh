@@ -8,7 +8,6 @@
 
 namespace libatoll::kernels::cuda {
 
-using gpu::kTile;
 using gpu::Model;
 
 inline constexpr unsigned kWarp = 32;

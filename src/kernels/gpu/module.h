@@ -9,12 +9,9 @@
 #include "kernels/blend.h"
 #include "kernels/device.h"
 #include "kernels/fingerprint.h"
-#include "kernels/layout.h"
+#include "kernels/sparse.h"
 
 namespace libatoll::kernels::gpu {
-
-/// The blocks that one group of GPU threads takes. No chunk ends inside a tile.
-inline constexpr std::size_t kTile = 32;
 
 /// A replica as a kernel sees it. The device can reach every pointer.
 struct Model {
@@ -25,6 +22,7 @@ struct Model {
   float* shared;
   float* momentum;
   std::size_t origin;  ///< See Division.
+  Feedback feedback;   ///< Only with topk.
 };
 
 /// What one launch combines. It travels with the launch, so the host waits for no upload.
@@ -80,15 +78,16 @@ class Module {
   /// Adds to the digests, one for each chunk.
   virtual void digest(const Place& place, const Model& model, Digests* digests) const = 0;
   /// Lays chunks `first` to `end` of the update end to end in `wire`, and raises their peaks, which
-  /// start at `peaks`.
+  /// start at `peaks`. With topk it also writes their next feedback.
   virtual void encode(const Place& place, const Model& model, std::size_t first, std::size_t end,
                       std::byte* wire, Magnitude* peaks) const = 0;
   /// Lays chunks `first` to `end` of the weighted sum end to end in `wire`, which may be one of the
-  /// updates, or null. Raises the sums' peaks, which start at `peaks`.
+  /// updates, or null. Raises the sums' peaks, which start at `peaks`. Not for topk.
   virtual void combine(const Place& place, const Model& model, const Terms& terms,
                        std::size_t first, std::size_t end, std::byte* wire,
                        Magnitude* peaks) const = 0;
   /// Adds to the digests as digest() does, but a plain step leaves those of the momentum alone.
+  /// With topk the step is plain.
   virtual void apply(const Place& place, const Model& model, const OuterStep& step,
                      const std::byte* wire, Digests* digests) const = 0;
 

@@ -50,7 +50,9 @@ class GpuReplica final : public ReplicaBase, private DeviceAttempt {
   GpuReplica(Layout layout, ThreadPool& pool, Residence residence, const Lent& lent)
       : ReplicaBase(std::move(layout), pool),
         staging_(layout_, lent),
-        state_(allocate_state(settle(residence, layout_))),
+        residence_(settle(residence, layout_)),
+        shared_(allocate_array(residence_)),
+        momentum_(allocate_array(is_sparse() ? Residence::host : residence_)),
         segments_(place(), layout_.segments().size()),
         tiles_(place(), (layout_.blocks() + kTile - 1) / kTile),
         peaks_(place(), chunks()),
@@ -66,7 +68,10 @@ class GpuReplica final : public ReplicaBase, private DeviceAttempt {
     }
     tiles_.upload(place());
     upload_segments();
-    module_.clear(place(), state_.get(), state_bytes());
+    if (is_sparse()) {
+      for (Buffer& array : feedback_arrays_) array = allocate_array(residence_);
+      keep_feedback_in(feedback_arrays_[0].get(), feedback_arrays_[1].get());
+    }
     mark();
   }
 
@@ -115,7 +120,7 @@ class GpuReplica final : public ReplicaBase, private DeviceAttempt {
     return staged_ ? staging_.on_host(chunk) : fetch(chunk);
   }
 
-  DeviceAttempt* on_device() override { return this; }
+  DeviceAttempt* on_device() override { return is_sparse() ? nullptr : this; }
 
   void apply() override {
     staging_.flush();
@@ -134,13 +139,17 @@ class GpuReplica final : public ReplicaBase, private DeviceAttempt {
   }
 
   void read_state(std::size_t offset, std::span<std::byte> to) override {
-    layout_.check_state_range(offset, to.size());
-    copy(place(), to.data(), state_.get() + offset, to.size());
+    const auto [first, second] = layout_.split_state(offset, to.size());
+    for (const auto& [part, array] : {std::pair{first, shared_.get()}, {second, momentum_.get()}}) {
+      if (part.bytes > 0) copy(place(), &to[part.skip], array + part.offset, part.bytes);
+    }
   }
 
   void write_state(std::size_t offset, std::span<const std::byte> from) override {
-    layout_.check_state_range(offset, from.size());
-    copy(place(), state_.get() + offset, from.data(), from.size());
+    const auto [first, second] = layout_.split_state(offset, from.size());
+    for (const auto& [part, array] : {std::pair{first, shared_.get()}, {second, momentum_.get()}}) {
+      if (part.bytes > 0) copy(place(), array + part.offset, &from[part.skip], part.bytes);
+    }
     stale_ = true;
   }
 
@@ -219,14 +228,14 @@ class GpuReplica final : public ReplicaBase, private DeviceAttempt {
 
   Magnitude encode_chunk(std::size_t chunk, std::byte* wire) override {
     if (const std::byte* const update = staging_.update(chunk)) {
-      std::memcpy(wire, update, chunk_bytes(chunk));
+      std::memcpy(wire, update, update_bytes(layout_.chunk(chunk)));
       return peaks_.on_host()[chunk];
     }
     answer_.clear(place());
     module_.encode(place(), model(), chunk, chunk + 1, spare_chunk_.get(), answer_.on_device());
     answer_.download(place());
     const Magnitude peak = answer_.on_host()[0];
-    std::memcpy(wire, spare_chunk_.get(), chunk_bytes(chunk));
+    std::memcpy(wire, spare_chunk_.get(), update_bytes(layout_.chunk(chunk)));
     return peak;
   }
 
@@ -248,15 +257,21 @@ class GpuReplica final : public ReplicaBase, private DeviceAttempt {
   const Place& place() const { return layout_.place(); }
 
   Model model() const {
-    auto* const shared = reinterpret_cast<float*>(state_.get());
-    return {layout_.codec(),    layout_.blocks(), segments_.on_device(),
-            tiles_.on_device(), shared,           shared + layout_.blocks() * kBlock,
-            layout_.origin()};
+    return {layout_.codec(),
+            layout_.blocks(),
+            segments_.on_device(),
+            tiles_.on_device(),
+            reinterpret_cast<float*>(shared_.get()),
+            reinterpret_cast<float*>(momentum_.get()),
+            layout_.origin(),
+            feedback()};
   }
 
-  Buffer allocate_state(Residence residence) const {
-    return residence == Residence::device ? allocate_scratch(place(), state_bytes())
-                                          : allocate_pinned(place(), state_bytes());
+  Buffer allocate_array(Residence residence) const {
+    const auto allocate = residence == Residence::device ? allocate_scratch : allocate_pinned;
+    Buffer array = allocate(place(), layout_.array_bytes());
+    module_.clear(place(), array.get(), layout_.array_bytes());
+    return array;
   }
 
   void upload_segments() {
@@ -278,7 +293,10 @@ class GpuReplica final : public ReplicaBase, private DeviceAttempt {
 
   const Module& module_ = load_module();
   Staging staging_;
-  Buffer state_;
+  const Residence residence_;
+  Buffer shared_;
+  Buffer momentum_;  // No step of topk touches it.
+  std::array<Buffer, 2> feedback_arrays_;
   Mirrored<Segment> segments_;
   Mirrored<std::uint32_t> tiles_;
   Mirrored<Magnitude> peaks_;
@@ -298,7 +316,8 @@ class GpuReplica final : public ReplicaBase, private DeviceAttempt {
 // Gradients and two moments of an optimizer may be yet to come, and then activations.
 Residence settle(Residence residence, const Layout& layout) {
   if (residence != Residence::automatic) return residence;
-  const std::size_t needed = 4 * layout.array_bytes() + 3 * layout.parameter_bytes();
+  const std::size_t arrays = layout.codec() == Compression::topk ? 5 : 4;
+  const std::size_t needed = arrays * layout.array_bytes() + 3 * layout.parameter_bytes();
   return needed <= load_module().free_bytes(layout.place()) ? Residence::device : Residence::host;
 }
 
