@@ -383,7 +383,7 @@ void Run::choose_members(const Round& round, bool counted) {
   const auto survivors = round.survivors();
   std::optional<std::int64_t> slowest;
   for (const auto* one : survivors) {
-    if (one->report.leaving || !one->member) continue;
+    if ((one->report.leaving && !one->report.draining) || !one->member) continue;
     slowest = std::min(slowest.value_or(one->report.cursor), one->report.cursor);
   }
   closing_ = counted && !progress_.lockstep &&

@@ -43,7 +43,7 @@ struct Gossiper {
       if (step == 0) values.back() += static_cast<float>(group.slot());
       if (step == poisoned_at) values[1] = std::numeric_limits<float>::quiet_NaN();
       run.step();
-      const bool unchecked = poisoned_at >= 0 && run.step_count() % *options.sync_every != 0;
+      const bool unchecked = step >= poisoned_at && step + 1 < poisoned_at + *options.sync_every;
       EXPECT_TRUE(unchecked || std::isfinite(values[1]));
     }
     run.finish();

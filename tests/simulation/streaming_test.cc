@@ -30,7 +30,7 @@ class Streaming {
       std::vector<float> x(size_, static_cast<float>(slot));
       DiLoCoOptions options = options_;
       options.transform = [&](std::span<float> update) {
-        if (!host.crashed()) offered_[group.name()] = {update.begin(), update.end()};
+        if (!host.crashed()) offered_[group.name()] = {{update.begin(), update.end()}};
       };
       options.on_round = [&](DiLoCo& run) { run.shared([&] { audit_peer(run, x); }); };
       DiLoCo run(group, std::span{x}, options);
@@ -56,6 +56,10 @@ class Streaming {
 
  private:
   using Key = std::pair<std::int64_t, std::int64_t>;  // A generation, and a round.
+  struct Offer {
+    std::vector<float> update;
+    std::int64_t used_in = -1;  // A generation. The next one has lost that round.
+  };
 
   void audit_commit(const coordinator::Ledger& ledger) {
     if (ledger.runs.empty()) return;
@@ -65,10 +69,11 @@ class Streaming {
     std::vector<double>& mean = means_[{commit.generation, commit.record.number}];
     const auto count = static_cast<double>(commit.record.contributors.size());
     for (const std::string& name : commit.record.contributors) {
-      const auto update = offered_.extract(name);
-      ASSERT_TRUE(update) << name << "'s update counts again in round " << commit.record.number;
-      mean.resize(update.mapped().size());
-      for (std::size_t i = 0; i < mean.size(); ++i) mean[i] += update.mapped()[i] / count;
+      auto& [update, used_in] = offered_.at(name);
+      ASSERT_LT(std::exchange(used_in, commit.generation), commit.generation)
+          << name << "'s update counts again in round " << commit.record.number;
+      mean.resize(update.size());
+      for (std::size_t i = 0; i < mean.size(); ++i) mean[i] += update[i] / count;
     }
   }
 
@@ -92,48 +97,53 @@ class Streaming {
   std::size_t size_;
   DiLoCoOptions options_;
   coordinator::Epoch epoch_ = 0;
-  std::map<std::string, std::vector<float>> offered_;
+  std::map<std::string, Offer> offered_;
   std::map<Key, std::vector<double>> means_;
   std::map<Key, std::vector<float>> states_;
 };
 
+void stream_through_faults(std::uint64_t seed) {
+  const int founders = 1 + static_cast<int>(seed % 4);
+  const int latecomers = static_cast<int>(seed / 4 % 3);
+  Cluster cluster(seed, founders, latecomers);
+  cluster.restarts = true;
+  World& world = cluster.world;
+  const bool large = world.between(0, 14) == 0;
+  if (large) world.window = std::max<std::size_t>(world.window, 64 << 10);
+  const Duration step = world.between(0, 1) == 0 ? 30ms : 600ms;
+  DiLoCoOptions options{.sync_every = 7, .grace = Grace::none(), .fragments = world.between(1, 3)};
+  options.overlap = world.between(0, 2);
+  if (world.between(0, 3) == 0) options.sync_every = 5 * step;
+  if (world.between(0, 1) == 0) options.grace = world.between(0ms, 1000ms);
+  Streaming streaming(cluster, large ? 70'000 : world.between(1, 1000), options);
+
+  const auto rarely = [&] { return world.between(0, 7) == 0 ? world.between(0, 20) : -1; };
+  for (int slot = 0; slot < founders + latecomers; ++slot) {
+    const Duration delay = world.between(0ms, slot < founders ? 50ms : 1500ms);
+    streaming.start(slot, delay, step, rarely(), slot > 0 ? rarely() : -1);
+  }
+  const bool calm = seed % 5 == 0;
+  if (!calm) cluster.inject_faults(4, 60 * founders * (founders + 2));
+  cluster.run();
+
+  for (const auto& [slot, x] : streaming.finals)
+    EXPECT_EQ(x, streaming.finals.begin()->second) << "slot " << slot;
+  for (const auto& [slot, error] : cluster.errors) {
+    const auto says = [&error = error](const char* text) {
+      return error.find(text) != std::string::npos;
+    };
+    EXPECT_TRUE(cluster.host(slot).crashed() || says("that holds its model") ||
+                (!calm && (says("the link between") || says("ahead of the run"))))
+        << "slot " << slot << ": " << error;
+  }
+}
+
 TEST(SimulatedStreaming, EachUpdateAppliesOnceAndAllEndWithTheSameBits) {
-  for_each_seed(400, [](std::uint64_t seed) {
-    const int founders = 1 + static_cast<int>(seed % 4);
-    const int latecomers = static_cast<int>(seed / 4 % 3);
-    Cluster cluster(seed, founders, latecomers);
-    cluster.restarts = true;
-    World& world = cluster.world;
-    const bool large = world.between(0, 14) == 0;
-    if (large) world.window = std::max<std::size_t>(world.window, 64 << 10);
-    const Duration step = world.between(0, 1) == 0 ? 30ms : 600ms;
-    DiLoCoOptions options{
-        .sync_every = 7, .grace = Grace::none(), .fragments = world.between(1, 3)};
-    options.overlap = world.between(0, 2);
-    if (world.between(0, 3) == 0) options.sync_every = 5 * step;
-    if (world.between(0, 1) == 0) options.grace = world.between(0ms, 1000ms);
-    Streaming streaming(cluster, large ? 70'000 : world.between(1, 1000), options);
+  for_each_seed(400, stream_through_faults);
+}
 
-    const auto rarely = [&] { return world.between(0, 7) == 0 ? world.between(0, 20) : -1; };
-    for (int slot = 0; slot < founders + latecomers; ++slot) {
-      const Duration delay = world.between(0ms, slot < founders ? 50ms : 1500ms);
-      streaming.start(slot, delay, step, rarely(), slot > 0 ? rarely() : -1);
-    }
-    const bool calm = seed % 5 == 0;
-    if (!calm) cluster.inject_faults(4, 60 * founders * (founders + 2));
-    cluster.run();
-
-    for (const auto& [slot, x] : streaming.finals)
-      EXPECT_EQ(x, streaming.finals.begin()->second) << "slot " << slot;
-    for (const auto& [slot, error] : cluster.errors) {
-      const auto says = [&error = error](const char* text) {
-        return error.find(text) != std::string::npos;
-      };
-      EXPECT_TRUE(cluster.host(slot).crashed() || says("that holds its model") ||
-                  (!calm && (says("the link between") || says("ahead of the run"))))
-          << "slot " << slot << ": " << error;
-    }
-  });
+TEST(SimulatedStreaming, APeerThatComesAtTheEndWaitsForTheOthersLastFragments) {
+  stream_through_faults(2519);
 }
 
 // Each round opens as the last one lands, and the state takes several of them to arrive.
