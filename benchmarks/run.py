@@ -33,6 +33,9 @@ ROUND_TARGETS = {"default": 3, "none": 2, "int4": 3, "topk": 3}
 ROUND_MEMORY_TARGET = 3
 # Two models, up to three more copies for each side, and PyTorch itself.
 ROUND_BYTES_A_PEER = 5_100_000_000
+LARGE_SIZES = (124_000_000, 1_000_000_000)
+# Peers, dtype, fragments and overlap. Two such peers with float32 would outgrow 24 GB.
+LARGE_CASES = ((1, "float32", 1, 0), (2, "bfloat16", 16, 0), (2, "bfloat16", 16, 1))
 ALLREDUCE_TARGETS = {4 << 10: 10, 1 << 20: 3, 64 << 20: 2}
 OVERHEAD_TARGET = 0.5
 
@@ -78,6 +81,25 @@ def diloco_round() -> None:
     header = ["peers", "compression", "rival", "Atoll", "PyTorch", "ratio", "target"]
     header += ["Atoll copies", "PyTorch copies", "at most"]
     results.print_table("DiLoCo round: GPT-2's 124M parameters", header, table, notes)
+
+
+def large_round() -> None:
+    table = []
+    notes = [
+        "sync: all fragments' rounds, back to back, with int8.",
+        "copies: the growth of a peer's peak resident memory, in float32 copies of the model.",
+    ]
+    for (peers, dtype, fragments, overlap), count in itertools.product(LARGE_CASES, LARGE_SIZES):
+        bytes_each = (4 if dtype == "float32" else 2) + 8 + (1 + 4 * overlap) / fragments
+        if results.available_bytes() < (needed := peers * (count * bytes_each + 4e8)):
+            notes.append(f"Skipped a row that needs {needed / 1e9:.0f} GB of free memory.")
+            continue
+        [row] = measure(peers, "large_round.py", count, dtype, fragments, overlap)
+        cells = [f"{count / 1e6:,.0f}M {dtype}", str(peers), f"{fragments}, {overlap}"]
+        cells += [results.duration(row.atoll.seconds), f"{row.atoll.seconds / count * 1e9:.2f}"]
+        table.append([*cells, row.memory(row.payload_bytes)[0]])
+    header = ["model", "peers", "fragments, overlap", "sync", "ns a parameter", "copies"]
+    results.print_table("DiLoCo round: a billion parameters", header, table, notes)
 
 
 def cpp_allreduce(peers: int, python_rows: list[Row]) -> list[Row]:
@@ -146,6 +168,7 @@ def data_parallel() -> None:
 
 BENCHMARKS = {
     "round": diloco_round,
+    "large": large_round,
     "allreduce": allreduce,
     "neighbors": neighbors.neighbors,
     "operations": engines.operations,
