@@ -7,7 +7,7 @@ from itertools import zip_longest
 from typing import Any
 
 from atoll import _core, _tree
-from atoll._arrays import framework_of
+from atoll._arrays import NUMPY, Hosted, framework_of
 from atoll._checkpoints import Exported
 from atoll.run import Run
 
@@ -22,6 +22,9 @@ class ArrayRun(Run):
         if all(role != _core.Role.trained for _, role in self._roles):
             raise ValueError("params holds no floating-point array, so there is nothing to train")
         self._own: list[Any] = [None] * len(self._roles)
+        # For a leaf that the core may not write to: a copy that it may, and the leaf it equals.
+        self._mirrors: dict[int, Any] = {}
+        self._mirrored: dict[int, Any] = {}
         self._outdated: dict[str, Any] = {}
         self._starting = True
 
@@ -38,6 +41,7 @@ class ArrayRun(Run):
                     stacklevel=2,
                 )
         self.params = params
+        self._mirrored.clear()
         self._core.step()
         return self.params
 
@@ -58,12 +62,34 @@ class ArrayRun(Run):
         located = []
         for index, (_, leaf) in enumerate(leaves):
             framework = framework_of(leaf)
-            if leaf is not self._own[index]:
+            if isinstance(framework, Hosted):
+                self._mirror(index, framework, leaf)
+            elif leaf is not self._own[index]:
                 dense = framework.dense(leaf)
                 self._own[index] = framework.empty(dense)
                 framework.assign(self._own[index], dense)
             located.append((framework.export(self._own[index]), framework.stream(self._own[index])))
         return located
+
+    def _mirror(self, index: int, framework: Hosted, leaf: Any) -> None:
+        own = self._own[index]
+        private = own is not None and own is self._mirrors.get(index)
+        if private and leaf is self._mirrored.get(index):
+            return
+        dense = framework.dense(leaf)
+        if not private or (own.shape, own.dtype) != (dense.shape, dense.dtype):
+            own = self._own[index] = self._mirrors[index] = NUMPY.empty(dense)
+        own[...] = dense
+        self._mirrored[index] = leaf
+
+    def _present(self, index: int, leaf: Any) -> Any:
+        framework, own = framework_of(leaf), self._own[index]
+        if not isinstance(framework, Hosted):
+            return framework.present(own, leaf)
+        copy = framework.empty(own)
+        copy[...] = own
+        shown = self._mirrored[index] = framework.present(copy, leaf)
+        return shown
 
     def _written(self) -> None:
         leaves = list(zip(self._own, _tree.flatten(self.params), strict=True))
@@ -75,9 +101,9 @@ class ArrayRun(Run):
         }
         if self._starting:
             self._starting = False
-            if all(bool((own == leaf).all()) for own, (_, leaf) in leaves):
+            if all((own == framework_of(leaf).dense(leaf)).all() for own, (_, leaf) in leaves):
                 self._outdated = {}
-        presented = (framework_of(leaf).present(own, leaf) for own, (_, leaf) in leaves)
+        presented = (self._present(index, leaf) for index, (_, (_, leaf)) in enumerate(leaves))
         self.params = _tree.rebuild(self.params, presented)
 
     def _evaluate(self, loss: Callable[[Any], Any]) -> Any:

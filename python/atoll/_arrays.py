@@ -1,15 +1,22 @@
 """How each framework's arrays are handed to the core, which takes only dense row-major memory."""
 
+import ctypes
+import importlib
+import math
 import sys
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Protocol, TypeVar
+from operator import attrgetter
+from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
 import numpy as np
+
+from atoll._bfloat16 import export_bfloat16, is_bfloat16, numpy_dtype
 
 T = TypeVar("T")
 
 DTYPES = "float16, bfloat16, float32, float64, int8, uint8, int16, int32, int64 and bool"
+_ALIGNMENT = 64
 
 
 class Lane(Protocol):
@@ -24,6 +31,9 @@ class Lane(Protocol):
 class Framework(Protocol):
     def dense(self, x: Any) -> Any:
         """`x` itself if the core can use it as it is, and else a copy that it can."""
+
+    def shares(self, x: Any, dense: Any) -> bool:
+        """Whether the core may write to `x` through `dense`, which is another object."""
 
     def export(self, dense: Any) -> Any:
         """What the core reads a dense array through, once."""
@@ -75,14 +85,19 @@ class NumPy:
         if isinstance(x, np.ma.MaskedArray):
             raise TypeError("Atoll would ignore this array's mask; pass x.filled(value)")
         dtype = np.asarray(x).dtype
+        if is_bfloat16(dtype):
+            return np.asarray(x, order="C")
         if isinstance(x, int) and dtype not in self._dtypes:
             raise ValueError("a Python integer must fit in int64")
         if dtype.newbyteorder("=") not in self._dtypes:
             raise TypeError(f"Atoll does not take {dtype}; it takes {DTYPES}")
         return np.asarray(x, dtype=dtype.newbyteorder("="), order="C")
 
+    def shares(self, x: Any, dense: Any) -> bool:
+        return False
+
     def export(self, dense: Any) -> Any:
-        return dense
+        return dense if dense.dtype.kind != "V" else export_bfloat16(dense)
 
     def stream(self, dense: Any) -> int:
         return 0
@@ -118,6 +133,54 @@ class NumPy:
         pass
 
 
+class Hosted(NumPy):
+    """A framework whose arrays the core sees as NumPy's: `dense` and `empty` give those.
+
+    The core writes to an array of the caller's only if `shares` says that it may. Any other `out`
+    gets its result from `assign`, and a framework of immutable arrays refuses it in `check_out`.
+    """
+
+    def dense(self, x: Any) -> Any:
+        """The values once they are computed, with no copy if it can be helped."""
+        raise NotImplementedError
+
+    def present(self, result: Any, x: Any) -> Any:
+        """May keep `result`, to which nothing writes again. `x` is None for an array that came in
+        a message or from a checkpoint."""
+        raise NotImplementedError
+
+    def empty(self, dense: Any, shape: Sequence[int] | None = None) -> Any:
+        return self.make(dense.shape if shape is None else shape, dense.dtype)
+
+    def make(self, shape: Sequence[int], dtype: np.dtype[Any]) -> Any:
+        """Frameworks adopt memory without a copy only if it is aligned."""
+        raw = np.empty(math.prod(shape) * dtype.itemsize + _ALIGNMENT, np.uint8)
+        offset = -ctypes.addressof(ctypes.c_char.from_buffer(raw.data)) % _ALIGNMENT
+        return np.ndarray(shape, dtype, raw, offset)
+
+    def dtype(self, name: str) -> np.dtype[Any]:
+        """From the core's name for it."""
+        return numpy_dtype(name)
+
+
+class Adapter(NamedTuple):
+    package: str
+    classes: tuple[str, ...]
+    """Of its arrays, by their names in the package."""
+    module: str
+    name: str
+    """Of the Framework in that module."""
+
+    def load(self) -> Framework:
+        return cast(Framework, getattr(importlib.import_module(self.module), self.name))
+
+
+# By the label that its arrays have in a message. All but PyTorch's are Hosted.
+ADAPTERS = {
+    "tensor": Adapter("torch", ("Tensor",), "atoll.torch._tensors", "TORCH"),
+    "jax": Adapter("jax", ("Array", "core.Tracer"), "atoll._jax", "JAX"),
+}
+
 NUMPY = NumPy()
 _by_type: dict[type, Framework] = {}
 
@@ -126,18 +189,29 @@ def framework_of(x: Any) -> Framework:
     try:
         return _by_type[type(x)]
     except KeyError:
-        return _by_type.setdefault(type(x), _identify(x))
+        if (found := identify(x)) is None:
+            raise TypeError(
+                "Atoll takes NumPy arrays, PyTorch tensors and numbers, and the arrays of JAX, "
+                f"TensorFlow and MXNet, alone or in lists and dicts, not {type(x).__name__}"
+            ) from None
+        return _by_type.setdefault(type(x), found)
 
 
-def _identify(x: Any) -> Framework:
+def identify(x: Any) -> Framework | None:
     if isinstance(x, np.ndarray | np.generic | int | float):
         return NUMPY
-    # A program that has a tensor has imported PyTorch.
-    if (torch := sys.modules.get("torch")) is not None and isinstance(x, torch.Tensor):
-        from atoll.torch._tensors import TORCH
+    # A program that has a framework's array has imported the framework.
+    for adapter in ADAPTERS.values():
+        if (package := sys.modules.get(adapter.package)) is None:
+            continue
+        if any(isinstance(x, attrgetter(name)(package)) for name in adapter.classes):
+            return adapter.load()
+    return None
 
-        return TORCH
-    raise TypeError(
-        "Atoll takes NumPy arrays, PyTorch tensors and numbers, alone or in lists and dicts, "
-        f"not {type(x).__name__}"
-    )
+
+def hosted(label: str) -> Hosted | None:
+    """The framework of that label, if this program has imported it."""
+    adapter = ADAPTERS.get(label)
+    if adapter is None or sys.modules.get(adapter.package) is None:
+        return None
+    return found if isinstance(found := adapter.load(), Hosted) else None

@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 from atoll import _core, _messages
 from atoll._arrays import Framework, Lane, framework_of
 from atoll._core import Kind, Neighbors
-from atoll._tree import BRANCHES, rebuild, unfold
+from atoll._tree import is_branch, rebuild, unfold
 from atoll.errors import Error
 
 T = TypeVar("T")
@@ -59,7 +59,7 @@ class Operands:
     def __init__(self, x: Any) -> None:
         self.tree = x
         self.made: list[Any] | None = None
-        if isinstance(x, BRANCHES):
+        if is_branch(x):
             self.form, self.leaves = unfold(x)
             self.frameworks = [framework_of(leaf) for leaf in self.leaves]
             self.dense = [f.dense(a) for f, a in zip(self.frameworks, self.leaves, strict=True)]
@@ -101,7 +101,7 @@ class Operands:
         """What was made, in the form of the input."""
         if self.made is None:
             return None
-        if not isinstance(self.tree, BRANCHES):
+        if not is_branch(self.tree):
             return self.frameworks[0].present(self.made[0], self.tree)
         triples = zip(self.frameworks, self.made, self.leaves, strict=True)
         return rebuild(self.tree, (f.present(made, leaf) for f, made, leaf in triples))
@@ -111,7 +111,7 @@ class Operands:
         leaves = [out]
         if out is self.tree:
             leaves = self.leaves
-        elif isinstance(self.tree, BRANCHES):
+        elif is_branch(self.tree):
             form, leaves = unfold(out)
             if form != self.form:
                 raise ValueError("out must have the same lists and keys as the input")
@@ -121,15 +121,19 @@ class Operands:
 
     def direct(self) -> bool:
         """Whether the core can write to the caller's own arrays."""
-        return all(map(operator.is_, self.dense, self.leaves))
+        if all(map(operator.is_, self.dense, self.leaves)):
+            return True
+        triples = zip(self.frameworks, self.leaves, self.dense, strict=True)
+        return all(dense is leaf or f.shares(leaf, dense) for f, leaf, dense in triples)
 
     def take(self, results: list[Any]) -> Any:
         """Writes the results to the caller's arrays, unless they are there already."""
         for index, leaf in enumerate(self.leaves):
-            if results[index] is leaf:
-                self.frameworks[index].touch(leaf)
+            framework, result = self.frameworks[index], results[index]
+            if result is leaf or (result is self.dense[index] and framework.shares(leaf, result)):
+                framework.touch(leaf)
             else:
-                self.frameworks[index].assign(leaf, results[index])
+                framework.assign(leaf, result)
         return self.tree
 
 
@@ -153,10 +157,13 @@ class Calls:
         root: int = 0,
         neighbors: Neighbors | None = None,
     ) -> Any:
-        if not (background or options or kind is Kind.reduce or isinstance(x, BRANCHES)):
+        if not (background or options or kind is Kind.reduce or is_branch(x)):
             framework = framework_of(x)
-            if framework.dense(x) is x and (out is None or (out is x and not self._core.in_atomic)):
-                return self._whole_array(kind, framework, x, out is x, op, root, neighbors)
+            dense = framework.dense(x)
+            if out is None or (
+                out is x and (dense is x or framework.shares(x, dense)) and not self._core.in_atomic
+            ):
+                return self._whole_array(kind, framework, x, dense, out is x, op, root, neighbors)
 
         inputs = Operands(x)
         outs = None if out is None else inputs.targets(out)
@@ -203,6 +210,7 @@ class Calls:
         kind: Kind,
         framework: Framework,
         x: Any,
+        dense: Any,
         in_place: bool,
         op: str,
         root: int,
@@ -211,9 +219,9 @@ class Calls:
         """A short way for the commonest call, whose time is mostly Python's if it is small."""
         if in_place:
             framework.check_out(x, x)
-        result = x if in_place else framework.empty(x)
-        source, given = [framework.export(x)], in_place or [framework.export(result)]
-        stream, how = framework.stream(x), str(op)
+        result = x if in_place else framework.empty(dense)
+        source, given = [framework.export(dense)], in_place or [framework.export(result)]
+        stream, how = framework.stream(dense), str(op)
         self._core.call(
             kind,
             source,
@@ -231,7 +239,7 @@ class Calls:
         )
         if in_place:
             framework.touch(x)
-        return result
+        return result if in_place or dense is x else framework.present(result, x)
 
     def reshaping(
         self,

@@ -8,18 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from atoll._arrays import NUMPY, Lane, framework_of
-from atoll._tree import BRANCHES, flatten, from_json, rebuild, to_json
+from atoll._arrays import ADAPTERS, NUMPY, Lane, framework_of, hosted
+from atoll._bfloat16 import numpy_dtype
+from atoll._tree import flatten, from_json, is_branch, rebuild, to_json
 from atoll.errors import Error, Mismatch
 
 Wanted = Sequence[tuple[str, Sequence[int]]]
 
 _LIKE = {"array": np.empty(0), "scalar": np.float32(), "number": 0}
-_SINGLE = {f'"{label}"'.encode(): label for label in [*_LIKE, "tensor", "cuda"]}
+_SINGLE = {f'"{label}"'.encode(): label for label in [*_LIKE, *ADAPTERS, "cuda"]}
 
 
 def describe(x: Any) -> str:
-    if not isinstance(x, BRANCHES):
+    if not is_branch(x):
         return f'"{framework_of(x).label(x)}"'
     return json.dumps(to_json(x, lambda leaf: framework_of(leaf).label(leaf)))
 
@@ -75,8 +76,10 @@ class Receipt:
         return exported, self._lane.stream if self._lane else 0
 
     def _make(self, label: str, dtype: str, shape: Sequence[int]) -> Any:
-        if label in _LIKE:
-            return np.empty(shape, dtype)
+        if framework := hosted(label):
+            return framework.make(shape, framework.dtype(dtype))
+        if label not in ("tensor", "cuda"):
+            return np.empty(shape, numpy_dtype(dtype))
         import torch
 
         if label != "cuda" or not torch.cuda.is_available():
@@ -88,8 +91,11 @@ class Receipt:
             return torch.empty(shape, dtype=getattr(torch, dtype), device=self._device)
 
     def result(self) -> Any:
-        leaves = (
-            NUMPY.present(array, _LIKE[label]) if label in _LIKE else array
-            for label, array in zip(self._labels, self._arrays, strict=True)
-        )
-        return rebuild(self._tree, leaves)
+        return rebuild(self._tree, map(_present, self._labels, self._arrays))
+
+
+def _present(label: str, array: Any) -> Any:
+    """An array of a framework that this program has not imported stays NumPy's."""
+    if framework := hosted(label):
+        return framework.present(array, None)
+    return NUMPY.present(array, _LIKE[label]) if label in _LIKE else array

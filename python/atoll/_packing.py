@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from atoll._arrays import NUMPY, framework_of
+from atoll._arrays import NUMPY, Hosted, framework_of, hosted, identify
+from atoll._bfloat16 import is_bfloat16, numpy_dtype
 from atoll._messages import Wanted
 from atoll._tree import from_json, to_json
 from atoll.errors import Error
@@ -54,6 +55,8 @@ class _Packer:
             return value
         if node := self._container(value) or self._array(value) or self._of_torch(value):
             return node
+        if isinstance(framework := identify(value), Hosted):
+            return self._hosted(framework.label(value), framework.dense(value))
         if self._owner is None:
             return ["unpackable", type(value).__name__]
         raise TypeError(
@@ -83,11 +86,17 @@ class _Packer:
         if not isinstance(value, np.ndarray | np.generic) or isinstance(value, np.ma.MaskedArray):
             return None
         array = np.asarray(value, order="C")
+        if is_bfloat16(array.dtype):
+            return self._hosted("array", array)
         if array.dtype.kind not in "biufcmMSU":
             return None
         kind = "array" if isinstance(value, np.ndarray) else "scalar"
         raw = array.reshape(-1).view(np.uint8)
         return [kind, self._add(raw), array.dtype.str, array.shape]
+
+    def _hosted(self, label: str, dense: Any) -> list[Any]:
+        dtype = "bfloat16" if is_bfloat16(dense.dtype) else dense.dtype.name
+        return ["hosted", self._add(dense.reshape(-1).view(np.uint8)), label, dtype, dense.shape]
 
     def _of_torch(self, value: Any) -> list[Any] | None:
         if (torch := sys.modules.get("torch")) is None:
@@ -154,6 +163,8 @@ class Unpacker:
             raw_array = np.asarray(self._arrays[first])
             array = raw_array.view(dtype).reshape(shape)
             return array.copy() if kind == "array" else array[()]
+        if kind == "hosted":
+            return _hosted(np.asarray(self._arrays[first]), *rest)
         if kind == "tensor":
             return self._tensor(self._arrays[first], *rest)
         if kind in ("dtype", "device"):
@@ -166,6 +177,12 @@ class Unpacker:
         if gpu and self._to_gpu and sys.modules["torch"].cuda.is_available():
             dense = dense.cuda()
         return dense.to_sparse(sparse_axes) if sparse_axes else dense
+
+
+def _hosted(raw: Any, label: str, dtype: str, shape: list[int]) -> Any:
+    if (framework := hosted(label)) is None:
+        return raw.view(numpy_dtype(dtype)).reshape(shape).copy()
+    return framework.present(raw.view(framework.dtype(dtype)).reshape(shape), None)
 
 
 def _torch_dtype(name: str) -> Any:

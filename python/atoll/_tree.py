@@ -1,11 +1,37 @@
-"""Arrays in nested lists, tuples and dicts."""
+"""Arrays in nested lists, tuples and dicts, and in the node types that are registered with JAX."""
 
 import functools
 import itertools
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 BRANCHES = (list, tuple, dict)
+
+
+def is_branch(x: Any) -> bool:
+    return isinstance(x, BRANCHES) or _is_node(type(x))
+
+
+def _is_node(kind: type) -> bool:
+    if (registered := getattr(sys.modules.get("jax.tree_util"), "is_tree_node", None)) is None:
+        return False
+    return bool(registered(kind)) and not issubclass(kind, (*BRANCHES, type(None)))
+
+
+def _open(node: Any) -> tuple[dict[Any, Any], Any]:
+    """A registered node counts as the dict of its children. Also gives its structure."""
+    # A child may be an empty node, or the node's very type, so only the first call is the root's.
+    calls = itertools.count()
+    pairs, structure = sys.modules["jax.tree_util"].tree_flatten_with_path(
+        node, is_leaf=lambda _: next(calls) > 0
+    )
+    return {_key_of(entry): child for (entry,), child in pairs}, structure
+
+
+def _key_of(entry: Any) -> Any:
+    names = (name for name in ("name", "key", "idx") if hasattr(entry, name))
+    return getattr(entry, name) if (name := next(names, None)) else str(entry)
 
 
 def flatten(tree: Any, path: str = "params") -> Iterator[tuple[str, Any]]:
@@ -16,6 +42,8 @@ def flatten(tree: Any, path: str = "params") -> Iterator[tuple[str, Any]]:
     elif isinstance(tree, list | tuple):
         for index, branch in enumerate(tree):
             yield from flatten(branch, f"{path}[{index}]")
+    elif _is_node(type(tree)):
+        yield from flatten(_open(tree)[0], path)
     elif tree is not None:
         yield path, tree
 
@@ -39,7 +67,7 @@ def is_flat(tree: Any) -> bool:
         kinds = set(map(type, tree))
     else:
         return False
-    return not any(issubclass(kind, (*BRANCHES, type(None))) for kind in kinds)
+    return not any(issubclass(kind, (*BRANCHES, type(None))) or _is_node(kind) for kind in kinds)
 
 
 @functools.lru_cache(32)
@@ -65,12 +93,17 @@ def rebuild(tree: Any, leaves: Iterator[Any]) -> Any:
     if isinstance(tree, list | tuple):
         branches = [rebuild(branch, leaves) for branch in tree]
         return getattr(tree, "_make", type(tree))(branches)
+    if _is_node(type(tree)):
+        children, structure = _open(tree)
+        return structure.unflatten(rebuild(children, leaves).values())
     return None if tree is None else next(leaves)
 
 
 def to_json(tree: Any, leaf: Callable[[Any], Any], exact: bool = False) -> Any:
     """Its form, with the types of its keys. `leaf` gives anything but a dict or None. If `exact`,
     it also gets the keys, and subclasses of the branches."""
+    if not exact and _is_node(type(tree)):
+        tree = _open(tree)[0]
     if type(tree) not in BRANCHES and (exact or not isinstance(tree, BRANCHES)):
         return None if tree is None else leaf(tree)
     if isinstance(tree, dict):

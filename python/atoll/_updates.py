@@ -44,7 +44,7 @@ class Updates:
             raise ValueError("there are no updates")
         self.arrays = [floating(update) for update in given]
         self.framework = framework_of(self.arrays[0])
-        self._first = given[0]
+        self._first = np.asarray(given[0]) if isinstance(given[0], list | tuple) else given[0]
         for index, array in enumerate(self.arrays):
             if framework_of(array) is not self.framework:
                 raise TypeError(
@@ -78,4 +78,4 @@ class Updates:
         return made
 
     def present(self, result: Any) -> Any:
-        return self.framework.present(result, self._first)
+        return framework_of(self._first).present(result, self._first)

@@ -51,7 +51,7 @@ class Fault:
                 return leaf
             own = Updates([dense])
             seen = others and Updates([own.alike(u[path], "an honest update") for u in others])
-            return own.framework.present(self._make(own, seen or None), leaf)
+            return framework_of(leaf).present(self._make(own, seen or None), leaf)
 
         return _tree.rebuild(update, (corrupt(*item) for item in leaves.items()))
 

@@ -52,6 +52,9 @@ class Torch:
             )
         return x if x.is_contiguous() and not x.is_neg() else x.detach().resolve_neg().contiguous()
 
+    def shares(self, x: torch.Tensor, dense: torch.Tensor) -> bool:
+        return False
+
     def export(self, dense: torch.Tensor) -> Any:
         # A wrapper, such as a DTensor, has a shape but no memory of its own.
         if not dense.data_ptr() and dense.numel():

@@ -1,0 +1,36 @@
+"""JAX's arrays, which are read where they lie in host memory and are never written to."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from atoll._arrays import NUMPY, Hosted
+
+
+class Jax(Hosted):
+    def dense(self, x: Any) -> Any:
+        if isinstance(x, jax.core.Tracer):
+            raise TypeError(
+                "Atoll cannot run under jax.jit, grad, vmap or another transformation, where an "
+                "array has no values yet. Call it on what the transformed function returns"
+            )
+        if not isinstance(x.dtype, np.dtype):
+            raise TypeError(f"Atoll does not take {x.dtype}; leave random keys out of the tree")
+        return NUMPY.dense(np.asarray(x))
+
+    def label(self, x: Any) -> str:
+        return "jax"
+
+    def present(self, result: Any, x: Any) -> Any:
+        # An array that was not tied to a device gives one that is not, so jit compiles only once.
+        array = jax.device_put(result, x.sharding if x is not None and x.committed else None)
+        if array.dtype != result.dtype:
+            raise TypeError(f"JAX would cut {result.dtype} to {array.dtype}; set jax_enable_x64")
+        return array
+
+    def check_out(self, out: Any, x: Any) -> None:
+        raise TypeError("JAX arrays cannot be written to; leave out= away and use the result")
+
+
+JAX = Jax()
