@@ -1,5 +1,7 @@
 """What each codec sends, and topk in a run."""
 
+import struct
+
 import numpy as np
 import pytest
 import torch
@@ -17,10 +19,11 @@ from atoll.robust import (
     Median,
     NearestMix,
     TrimmedMean,
-    Zeno,
 )
-from harness import Barrier
+from harness import Barrier, wait_for
 from hosts import network_or_skip
+from rogue import UPDATE, Rogue
+from test_guests import GROWTH, rejections
 
 TOPK = {"sync_every": 1, "grace": None, "compression": "topk"}
 PAPER = {**TOPK, "outer_lr": 1, "outer_momentum": 0}
@@ -201,13 +204,12 @@ def test_guests_keep_feedback_and_follow_the_run_under_zeno(serve, capfd):
     coordinator = serve("--peers", 2)
     invite = coordinator.command("invite")
     barrier = Barrier(4)
-    zeno = Zeno(lambda point, _: -float(point.mean()), rho=0)
 
     def push(name, step):
         return abs(update("abgx".index(name), step)) * (1 if name == "x" else -1)
 
     def peer(group):
-        options = {} if group.is_guest else {**PAPER, "defense": zeno}
+        options = {} if group.is_guest else {**PAPER, "defense": GROWTH}
         rounds = []
         with atoll.DiLoCo(np.zeros(SIZE, "f4"), **options) as run:
             barrier.wait()
@@ -247,6 +249,19 @@ def test_a_newcomer_joins_and_a_peer_dies(serve, journal, streaming):
     journal.end.set()
     assert len({one.result() for one in peers}) == 1
     journal.check_one_history(mean=False)
+
+
+def test_a_guest_whose_picks_share_a_place_is_dropped(serve, journal):
+    coordinator = serve("--peers", 1)
+    owner = coordinator.start(
+        lambda g: journal.train(g, compression="topk", defense=GROWTH), name="a"
+    )
+    journal.await_round_of("a")
+    with Rogue(coordinator.command("invite"), coordinator.folder).lodge() as one:
+        one.tell_host(UPDATE, struct.pack("<IffI160x", 1, 1, 1, 0b11))
+        wait_for(lambda: "malformed" in str(rejections(journal, "rogue")), "the rejection")
+    journal.end.set()
+    assert isinstance(owner.result(), bytes)
 
 
 def test_topk_is_refused_where_it_cannot_work():

@@ -24,15 +24,30 @@ struct Shortlist {
   std::size_t count = 0;
 };
 
+// Where the next tile's inputs start. Memory would idle during the search, so that fetches some.
+using Upcoming = std::array<const void*, 3>;
+
 HWY_INLINE Ints sizes_of(Floats x) {
   return hn::And(hn::BitCast(kInts, x), hn::Set(kInts, 0x7fffffff));
 }
 
+// Into the second cache. The address may lie past the end of the array.
+HWY_INLINE void prefetch_at(const void* array, std::size_t offset) {
+  const auto address = reinterpret_cast<std::uintptr_t>(array) + offset;
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);  // NOLINT(*-no-int-to-ptr)
+}
+
 HWY_INLINE std::int32_t sum_of(Ints lanes) { return hn::GetLane(hn::SumOfLanes(kInts, lanes)); }
 
+HWY_INLINE void write_feedback(const float* tile, std::size_t block, const Feedback& feedback) {
+  stream(kWords, reinterpret_cast<std::byte*>(feedback.next + block * kBlock),
+         reinterpret_cast<const std::byte*>(tile + block % kTile * kBlock), kBlock * sizeof(float));
+}
+
+// What is left of the tile before goes out here, where its stores overlap these loads.
 template <class T>
 HWY_NOINLINE void accumulate(const Segment part, const float* shared, const Feedback feedback,
-                             float* HWY_RESTRICT tile, float* HWY_RESTRICT peaks) {
+                             bool has_rest, float* HWY_RESTRICT tile, float* HWY_RESTRICT peaks) {
   const Floats fade = hn::Set(kFloats, feedback.fade);
   const Floats decay = hn::Set(kFloats, kFeedbackDecay);
   const std::byte* parameter = part.data;
@@ -43,6 +58,7 @@ HWY_NOINLINE void accumulate(const Segment part, const float* shared, const Feed
     prefetch_state(shared + block * kBlock);
     prefetch_state(kept);
     prefetch_after<kBlock * sizeof(T)>(parameter);
+    if (has_rest) write_feedback(tile, block - kTile, feedback);
     subtract<T>(shared + block * kBlock, parameter, part.count_from(block), sums);
 #pragma GCC unroll 4
     for (std::size_t i = 0; i < kBlock; i += kLanes) {
@@ -80,13 +96,17 @@ HWY_INLINE std::int32_t raise_bar(const float* values, std::size_t count, std::i
 
 // Lists the values whose size is over the bar. They may be the list's own.
 template <bool kListed>
-HWY_INLINE void sift(const float* values, std::size_t count, std::int32_t size, Shortlist& list) {
+HWY_INLINE void sift(const float* values, std::size_t count, std::int32_t size, Shortlist& list,
+                     const Upcoming upcoming = {}) {
   const Ints bar = hn::Set(kInts, size);
   Ints places = hn::Iota(kInts, 0);
   std::size_t kept = 0;
   for (std::size_t i = 0; i < count; i += kLanes) {
     const Floats x = hn::Load(kFloats, values + i);
     const auto over = hn::Gt(sizes_of(x), bar);
+    if (!kListed && 2 * i % kCacheLine == 0) {
+      for (const void* array : upcoming) prefetch_at(array, 2 * i);
+    }
     if (kListed) places = hn::Load(kInts, list.places + i);
     hn::StoreU(hn::BitCast(kFloats, hn::Compress(hn::BitCast(kInts, x), over)), kFloats,
                list.values + kept);
@@ -101,9 +121,9 @@ HWY_INLINE void sift(const float* values, std::size_t count, std::int32_t size, 
 
 // Zeros are never picked, and of equal sizes the first are.
 HWY_INLINE void choose(const float* tile, const float* peaks, std::int32_t least, std::int32_t peak,
-                       Shortlist& list) {
+                       const Upcoming& upcoming, Shortlist& list) {
   const std::int32_t rough = raise_bar(peaks, kPeaks, HWY_MAX(least - 1, 0), peak, kWanted + 12);
-  sift<false>(tile, kTileValues, rough, list);
+  sift<false>(tile, kTileValues, rough, list, upcoming);
   if (list.count <= kPicks) return;
   const std::int32_t bar = raise_bar(list.values, list.count, rough, peak, kWanted);
   sift<true>(list.values, list.count, bar, list);
@@ -172,20 +192,9 @@ HWY_INLINE Picks round_picks(Shortlist& list, const Ruler& ruler, float* tile) {
   return picks;
 }
 
-Magnitude sparsify_tile(std::span<const Segment> parts, const float* shared,
-                        const Feedback& feedback, std::byte* wire) {
-  HWY_ALIGN float tile[kTileValues];
-  HWY_ALIGN float peaks[kPeaks] = {};
-  for (const Segment& part : parts) {
-    const auto loop = part.dtype == DType::float32    ? accumulate<float>
-                      : part.dtype == DType::bfloat16 ? accumulate<BFloat>
-                      : part.dtype == DType::float16  ? accumulate<Half>
-                                                      : accumulate<double>;
-    loop(part, shared, feedback, tile, peaks);
-  }
-  const std::size_t count = (parts.back().end() - parts.front().first) * kBlock;
-  std::fill(tile + count, tile + kTileValues, 0.0F);
-
+// Returns the tile's peak.
+HWY_NOINLINE Magnitude pick(float* tile, const float* peaks, const Upcoming& upcoming,
+                            std::byte* wire) {
   Ints least = sizes_of(hn::Load(kFloats, peaks));
   Ints most = least;
   for (std::size_t i = kLanes; i < kPeaks; i += kLanes) {
@@ -197,10 +206,33 @@ Magnitude sparsify_tile(std::span<const Segment> parts, const float* shared,
 
   Shortlist list;
   choose(tile, peaks, hn::GetLane(hn::MinOfLanes(kInts, least)), static_cast<std::int32_t>(peak),
-         list);
+         upcoming, list);
   write(round_picks(list, Ruler(peak), tile), wire);
-  stream(kWords, reinterpret_cast<std::byte*>(feedback.next + parts.front().first * kBlock),
-         reinterpret_cast<const std::byte*>(tile), count * sizeof(float));
+  return peak;
+}
+
+Magnitude sparsify_tiles(std::span<const Segment> parameters, std::size_t first, std::size_t end,
+                         const float* shared, const Feedback& feedback, std::byte* wire) {
+  HWY_ALIGN float tile[kTileValues];
+  Magnitude peak = 0;
+  for (std::size_t start = first; start < end; start += kTile, wire += sizeof(Picks)) {
+    const std::size_t stop = std::min(start + kTile, end);
+    HWY_ALIGN float peaks[kPeaks] = {};
+    Upcoming upcoming{shared + stop * kBlock, feedback.last + stop * kBlock};
+    for_each_segment(parameters, start, stop, [&](const Segment& part) {
+      const auto loop = with_float_type(part.dtype, []<class T>(T) { return &accumulate<T>; });
+      loop(part, shared, feedback, start > first, tile, peaks);
+      upcoming[2] = part.data + part.bytes();
+    });
+    for (std::size_t block = stop; block < start + kTile; ++block) {
+      if (start > first) write_feedback(tile, block - kTile, feedback);
+      std::fill_n(tile + block % kTile * kBlock, kBlock, 0.0F);
+    }
+    peak = larger(peak, pick(tile, peaks, upcoming, wire));
+  }
+  for (std::size_t block = (end - 1) / kTile * kTile; block < end; ++block)
+    write_feedback(tile, block, feedback);
+  hwy::FlushStream();
   return peak;
 }
 
@@ -211,21 +243,11 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace libatoll::kernels::cpu {
 
-HWY_EXPORT(sparsify_tile);
+HWY_EXPORT(sparsify_tiles);
 
 Magnitude sparsify(std::span<const Segment> parameters, std::size_t first, std::size_t end,
                    const float* shared, const Feedback& feedback, std::byte* picks) {
-  const auto one_tile = HWY_DYNAMIC_DISPATCH(sparsify_tile);
-  Magnitude peak = 0;
-  for (; first < end; first += kTile, picks += sizeof(Picks)) {
-    std::array<Segment, kTile> parts;
-    std::size_t count = 0;
-    for_each_segment(parameters, first, std::min(first + kTile, end),
-                     [&](const Segment& part) { parts[count++] = part; });
-    peak = larger(peak, one_tile({parts.data(), count}, shared, feedback, picks));
-  }
-  hwy::FlushStream();
-  return peak;
+  return HWY_DYNAMIC_DISPATCH(sparsify_tiles)(parameters, first, end, shared, feedback, picks);
 }
 
 }  // namespace libatoll::kernels::cpu
