@@ -16,7 +16,10 @@ HEARTBEAT, TEXT, MESSAGE, STATE = 0, 1, 4, 5
 WANTS_PIECE, WANTS_RESULT, WANTS_SUMMARY, WANTS_FROZEN, HOLDS, BAD_UPDATE, UPDATE = range(7)
 NOWHERE = {"view": 0, "sequence": 0, "with": []}
 
-_FLAGS = "follows usable on_device has_work full leaving unsure patient stopped urgent"
+_FLAGS = (
+    "follows usable on_device has_work full leaving unsure patient stopped urgent"
+_FLAGS += " ripe draining"
+)
 _NUMBERS = "passed fingerprint heard voted caught_up patience steps cursor weight guest_room"
 REPORT = {
     **dict.fromkeys(_FLAGS.split(), False),
@@ -27,7 +30,7 @@ REPORT = {
     "changed_buffers": [],
     "holds": {"run": "", "generation": 0, "round": 0, "step": 0, "cursor": 0},
     "pace": {
-        **dict.fromkeys(["timed", "gossips", "summons"], False),
+        **dict.fromkeys(["timed", "gossips", "overlaps", "summons"], False),
         **{"quorum": 0, "grace": None, "step_seconds": 0, "round_seconds": 0},
     },
     "lockstep": {
