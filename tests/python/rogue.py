@@ -17,8 +17,7 @@ WANTS_PIECE, WANTS_RESULT, WANTS_SUMMARY, WANTS_FROZEN, HOLDS, BAD_UPDATE, UPDAT
 NOWHERE = {"view": 0, "sequence": 0, "with": []}
 
 _FLAGS = (
-    "follows usable on_device has_work full leaving unsure patient stopped urgent"
-_FLAGS += " ripe draining"
+    "follows usable on_device has_work full leaving unsure patient stopped urgent ripe draining"
 )
 _NUMBERS = "passed fingerprint heard voted caught_up patience steps cursor weight guest_room"
 REPORT = {
