@@ -28,13 +28,14 @@ add_subdirectory(src/engines)
 add_subdirectory(src/launchers)
 add_subdirectory(src/group)
 add_subdirectory(src/training)
+add_subdirectory(src/islands)
 add_subdirectory(src/cli)
 
 # Most of a small file's time, in the compiler and the linter, goes to its headers. So each of these
 # layers is one translation unit, and the names that are private to its files must differ.
 get_target_property(sources atoll SOURCES)
 foreach(source IN LISTS sources)
-  if(source MATCHES "/src/(checkpoints|coordinator|engines/stream|group|kernels|kernels/gpu|launchers|net|net/real|robust|topology|training)/[a-z_]+\\.cc$")
+  if(source MATCHES "/src/(checkpoints|coordinator|engines/stream|group|islands|kernels|kernels/gpu|launchers|net|net/real|robust|topology|training)/[a-z_]+\\.cc$")
     set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${CMAKE_MATCH_1})
   endif()
 endforeach()

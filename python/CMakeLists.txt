@@ -3,8 +3,8 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
                 OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
-set(sources bindings/array.cc bindings/group.cc bindings/module.cc bindings/robust.cc
-            bindings/runs.cc bindings/topology.cc bindings/window.cc)
+set(sources bindings/array.cc bindings/group.cc bindings/island.cc bindings/module.cc
+            bindings/robust.cc bindings/runs.cc bindings/topology.cc bindings/window.cc)
 nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
 target_link_libraries(_core PRIVATE atoll)
 target_include_directories(_core PRIVATE ${PROJECT_SOURCE_DIR}/src)

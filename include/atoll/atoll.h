@@ -5,6 +5,7 @@
 #include "atoll/error.h"
 #include "atoll/gossip.h"
 #include "atoll/group.h"
+#include "atoll/island.h"
 #include "atoll/robust.h"
 #include "atoll/tensor.h"
 #include "atoll/topology.h"

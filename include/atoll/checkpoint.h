@@ -59,6 +59,8 @@ struct CheckpointOptions {
   std::map<std::string, Tracked> tracked;
   /// By default, every tensor under its own name.
   std::vector<Exported> exported;
+  /// Tells apart the tracked objects of an island's ranks, which share a slot. A run sets it.
+  std::string suffix;
 
   /// Adds to `tracked`, and restores it now, before the run, from this slot's newest checkpoint.
   /// Joining restores it again only if the run stands elsewhere.

@@ -6,11 +6,15 @@
 #include <optional>
 
 #include "atoll/defense.h"
+#include "atoll/island.h"
 #include "atoll/run.h"
 
 namespace libatoll {
 
 class DiLoCo;
+namespace training {
+class Stepper;
+}
 
 /// How long a round waits for the rest once its quorum is ready, before it calls them in.
 class Grace {
@@ -74,6 +78,11 @@ struct DiLoCoOptions {
   std::int64_t fragments = 1;
   /// So many steps run while a round does. Its result is then averaged with where they led.
   std::int64_t overlap = 0;
+  /// Makes the model one rank's share of an island's. A tensor that `shards` does not name is
+  /// whole, and the same on all ranks. The other options are the first rank's, but for the
+  /// callbacks.
+  std::optional<Island> island;
+  std::map<std::string, Shard> shards;
 };
 
 /// DiLoCo (Douillard et al., arXiv 2311.08105): every peer takes `sync_every` steps of its own, and
@@ -106,7 +115,9 @@ class DiLoCo final : public Run {
 
  private:
   class Trainer;
-  Trainer& trainer() const;
+  static std::unique_ptr<training::Member> make(DiLoCo* run, Group group, Model model,
+                                                DiLoCoOptions options);
+  training::Stepper& trainer() const;
 };
 
 }  // namespace libatoll

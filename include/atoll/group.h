@@ -36,6 +36,9 @@ struct ConnectOptions {
   bool shared_memory = true;
   /// Runs about ten times a second on a thread that waits in Atoll. It may throw to end the call.
   std::function<void()> check_interrupt;
+  /// For a launcher's job of which only the islands' first ranks connect: this one's number among
+  /// them, and how many they are. It has no effect with an invite.
+  std::optional<std::pair<int, int>> among;
 };
 
 /// The peers that this process works with.

@@ -76,12 +76,17 @@ using Shape = std::vector<std::int64_t>;
 /// As NumPy prints it: "(2, 3)", "(4,)" or "()".
 std::string to_string(const Shape& shape);
 
+namespace kernels {
+class Elsewhere;
+}
+
 /// Where a tensor lives. Work on a GPU tensor is ordered on `stream`, a cudaStream_t.
 struct Place {
   int gpu = -1;  ///< The CUDA device's index, or -1 for host memory.
   void* stream = nullptr;
+  kernels::Elsewhere* elsewhere = nullptr;  ///< Atoll's own, for the tensors of an island.
 
-  bool on_host() const { return gpu < 0; }
+  bool on_host() const { return gpu < 0 && elsewhere == nullptr; }
 };
 
 /// A dense row-major array that someone else owns.

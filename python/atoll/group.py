@@ -333,7 +333,6 @@ def connect(
     `ATOLL_INVITE`, `ATOLL_NAME`, `ATOLL_ENGINE`, `ATOLL_LISTEN` and `ATOLL_ADVERTISE`. `timeout` is
     how many seconds to wait for the invite's file, the coordinator and a job's other ranks.
     """
-    global _open
     if (own := getattr(_spawned, "group", None)) is not None:
         if invite or name or engine or listen or advertise or not shared_memory:
             raise ValueError(
@@ -349,6 +348,16 @@ def connect(
         timeout,
         shared_memory,
     )
+    return keep_open(core)
+
+
+def open_group() -> Group | None:
+    """The one that `connect` would give at once."""
+    return None if _open is None or _open._core.closed else _open
+
+
+def keep_open(core: _core.Group) -> Group:
+    global _open
     with _lock:
         if _open is None or not _open._core.is_same(core):
             _open = Group(core)

@@ -125,7 +125,7 @@ class Run(ABC):
     ) -> None:
         if on_round is not None and not callable(on_round):
             raise TypeError(f"on_round must be a function, not {on_round!r}")
-        self.group = group if group is not None else connect()
+        self.group = self._connect(group)
         self._core = make(self.group._core)
         self._on_round = on_round
         self._entered = False
@@ -133,6 +133,9 @@ class Run(ABC):
         self._saves = checkpoints is not None
         if checkpoints is not None:
             self._core.save_to(*checkpoints)
+
+    def _connect(self, group: Group | None) -> Group:
+        return group if group is not None else connect()
 
     def _defend(self, defense: Rule | None, transform: Transform | None) -> None:
         if transform is not None:

@@ -56,7 +56,11 @@ void* destination(const TensorView& view);
 /// their stream. The caller keeps it and them alive.
 std::function<void(const Arrival&)> allocator(nb::handle allocate);
 
+/// Runs Python's signal handlers, and throws what they raise.
+void check_signals();
+
 void bind_group(nb::module_& module);
+void bind_island(nb::module_& module);
 void bind_robust(nb::module_& module);
 void bind_runs(nb::module_& module);
 void bind_window(nb::module_& module);

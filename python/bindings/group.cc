@@ -16,11 +16,6 @@ namespace {
 
 using namespace nb::literals;
 
-void check_signals() {
-  const auto lock = take_gil([] { return std::make_unique<nb::gil_scoped_acquire>(); });
-  if (PyErr_CheckSignals() != 0) throw nb::python_error();
-}
-
 CallOptions options_of(std::string_view compression, std::optional<double> timeout,
                        std::string_view algorithm) {
   CallOptions options{parse_compression(compression), {}, parse_algorithm(algorithm)};
@@ -80,6 +75,11 @@ void run_block(const nb::callable& block, Args... args) {
 }
 
 }  // namespace
+
+void check_signals() {
+  const auto lock = take_gil([] { return std::make_unique<nb::gil_scoped_acquire>(); });
+  if (PyErr_CheckSignals() != 0) throw nb::python_error();
+}
 
 void bind_group(nb::module_& module) {
   nb::enum_<Call::Kind>(module, "Kind")

@@ -40,6 +40,7 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   nanobind::register_exception_translator(libatoll::python::translate);
   libatoll::python::bind_topology(module);
   libatoll::python::bind_group(module);
+  libatoll::python::bind_island(module);
   libatoll::python::bind_robust(module);
   libatoll::python::bind_runs(module);
   libatoll::python::bind_window(module);

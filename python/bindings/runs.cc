@@ -251,6 +251,19 @@ void bind_diloco(nb::module_& module) {
           "group"_a, "steps"_a, "seconds"_a.none(), "outer_lr"_a, "outer_momentum"_a,
           "outer_warmup"_a.none(), "compression"_a, "weight"_a, "offload"_a.none(),
           "quorum"_a.none(), "limited"_a, "grace"_a.none(), "fragments"_a, "overlap"_a)
+      .def(
+          "set_island",
+          [](WrappedDiLoCo& run, const Island& island) {
+            run.options().island = island;
+            run.options().checkpoint.suffix = island.suffix();
+          },
+          "island"_a)
+      .def(
+          "set_shard",
+          [](WrappedDiLoCo& run, const std::string& name, Shape whole, Shape offset) {
+            run.options().shards[name] = {std::move(whole), std::move(offset)};
+          },
+          "name"_a, "whole"_a, "offset"_a)
       .def("step", on_run(&DiLoCo::step), Unlocked())
       .def("swap_in_shared", on_run(&DiLoCo::swap_in_shared), Unlocked())
       .def("swap_out_shared", on_run(&DiLoCo::swap_out_shared), Unlocked())
@@ -345,7 +358,7 @@ void bind_runs(nb::module_& module) {
   nb::class_<AnyRun>(module, "Run")
       .def("finish", on_run(&Run::finish), Unlocked())
       .def("abandon", on_run(&Run::abandon), Unlocked())
-      .def("next_step", on_run(&Run::next_step), "total"_a)
+      .def("next_step", on_run(&Run::next_step), "total"_a, Unlocked())
       .def("stop", on_run(&Run::stop))
       .def("log", on_run(&Run::log), "key"_a, "value"_a)
       .def_prop_ro("finished", on_run(&Run::finished))

@@ -81,8 +81,12 @@ void Draft::publish() {
   files_.sync_folder(split_path(final_).first);
 }
 
-Folder::Folder(std::shared_ptr<net::Files> files, std::string path, int slot, std::string token)
-    : files_(std::move(files)), path_(std::move(path)), slot_(slot), token_(std::move(token)) {
+Folder::Folder(std::shared_ptr<net::Files> files, std::string path, int slot, std::string token,
+               const std::string& suffix)
+    : files_(std::move(files)),
+      path_(std::move(path)),
+      slot_(std::to_string(slot) + suffix),
+      token_(std::move(token)) {
   while (path_.size() > 1 && path_.ends_with('/')) path_.pop_back();
 }
 

@@ -48,8 +48,9 @@ class Draft {
 /// A `part` is what stands between the key and the suffix, and is empty for the shared state.
 class Folder {
  public:
-  /// `token` tells this writer from earlier ones of its slot.
-  Folder(std::shared_ptr<net::Files> files, std::string path, int slot = 0, std::string token = {});
+  /// `token` tells this writer from earlier ones of its slot. The `suffix` goes with the slot.
+  Folder(std::shared_ptr<net::Files> files, std::string path, int slot = 0, std::string token = {},
+         const std::string& suffix = {});
 
   static std::string name_of(const Key& key, const std::string& part = {});
   static std::string frozen_name(const Key& key, std::uint64_t content);
@@ -95,7 +96,7 @@ class Folder {
 
   std::shared_ptr<net::Files> files_;
   std::string path_;
-  int slot_;
+  std::string slot_;
   std::string token_;
   std::set<std::string> damaged_;
 };

@@ -16,10 +16,10 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Standing, run, generation, round, step, curso
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Pace, timed, quorum, grace, step_seconds, round_seconds, gossips,
                                    overlaps, summons)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Report, run, passed, spec, holds, fingerprint, heard, voted,
-                                   follows, caught_up, patience, usable, on_device, has_work, full,
-                                   ripe, draining, steps, cursor, weight, leaving, unsure, patient,
-                                   stopped, urgent, pace, metrics, changed_buffers, lockstep,
-                                   guest_room)
+                                   follows, caught_up, patience, usable, on_device, island,
+                                   has_work, full, ripe, draining, steps, cursor, weight, leaving,
+                                   unsure, patient, stopped, urgent, pace, metrics, changed_buffers,
+                                   lockstep, guest_room)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Hello, version, secret, name, contact, resumes, former_slot,
                                    repeated, bans)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Enter, ticket, purpose, at, report)
@@ -41,8 +41,8 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Addresses, addresses)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Outage, reason)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Notice, text)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Begin, ticket, epoch, participants, weights, donor, fetchers,
-                                   founding, number, full, changed_buffers, on_device, furthest,
-                                   ripe, step)
+                                   founding, number, full, changed_buffers, on_device, islands,
+                                   furthest, ripe, step)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(CallIn, round, patient)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Behind, ticket, generation, round, donors)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Followers, peers)

@@ -126,6 +126,7 @@ struct Report {
   double patience = 0;          ///< For a peer that holds the model to come, in seconds.
   bool usable = true;      ///< Its own model could found a run; or, in a step, its gradients count.
   bool on_device = false;  ///< It would exchange through NCCL.
+  bool island = false;     ///< Its ranks would exchange over links of their own.
   bool has_work = false;
   bool full = false;      ///< It took all the steps of a round.
   bool ripe = true;       ///< The rounds since its fragment's last were full too.
@@ -359,6 +360,7 @@ struct Begin {
   bool full = false;
   std::vector<std::uint32_t> changed_buffers;
   bool on_device = false;  ///< All participants would.
+  bool islands = false;    ///< Likewise.
   PeerId furthest = 0;     ///< The contributor that took the most steps.
   bool ripe = false;       ///< Some contributor's fragment is.
   std::int64_t step = 0;   ///< The run's, before this round.

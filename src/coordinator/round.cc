@@ -53,7 +53,7 @@ std::optional<Begin> Round::attempt(Epoch epoch) {
   Begin begin{.epoch = epoch, .donor = donor->id, .founding = founding_};
   begin.number = progress_.round + 1;
   begin.step = progress_.step;
-  begin.on_device = true;
+  begin.on_device = begin.islands = true;
   std::set<std::uint32_t> buffers;
   std::int64_t most_steps = -1;
   for (Participant& one : participants_) {
@@ -72,6 +72,7 @@ std::optional<Begin> Round::attempt(Epoch epoch) {
       one.weight = one.report.weight;
     }
     begin.on_device &= one.report.on_device;
+    begin.islands &= one.report.island;
     begin.participants.push_back(one.id);
     begin.weights.push_back(one.weight);
     if (one.weight <= 0) continue;
@@ -102,6 +103,7 @@ void Round::vote(PeerId id, const Vote& vote) {
   }
   if (vote.outcome == Outcome::retry) {
     interrupted_ |= std::exchange(voter->report.on_device, false);
+    interrupted_ |= std::exchange(voter->report.island, false);
     return;
   }
   for (const Participant& one : participants_) {

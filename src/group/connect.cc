@@ -226,6 +226,19 @@ std::shared_ptr<Session> join_job(const launchers::Job& job, const ConnectOption
   return joined;
 }
 
+// The other launchers' ways to hand out an invite need all of their processes.
+launchers::Job job_of_islands(const std::pair<int, int>& among) {
+  if (among.second == 1) return {};
+  std::optional<launchers::Job> job = launchers::find_torchrun_job();
+  if (!job) {
+    throw Error(
+        "this job has several islands, and they need an invite, or the variables that torchrun "
+        "sets: RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT");
+  }
+  std::tie(job->rank, job->size) = among;
+  return *job;
+}
+
 std::shared_ptr<Session> open_session(const ConnectOptions& options) {
   log::configure(log::Level::warning);
   if (!(options.timeout.count() > 0 && options.timeout <= std::chrono::years(100))) {
@@ -236,7 +249,8 @@ std::shared_ptr<Session> open_session(const ConnectOptions& options) {
   if (!invite.empty()) return join_by_invite(invite, options, engine);
 
   const bool avoid_mpi = engine == "stream" || engine == "gloo" || engine == "nccl";
-  const auto job = launchers::find_job(avoid_mpi).value_or(launchers::Job{});
+  const auto job = options.among ? job_of_islands(*options.among)
+                                 : launchers::find_job(avoid_mpi).value_or(launchers::Job{});
   if (claimed_by_a_parent(claim_on(job))) {
     if (job.size > 1) log::warning("a parent of this process is its job's peer, so it runs alone");
     return run_alone(basic_options(options));

@@ -59,6 +59,7 @@ void Session::start() {
   } catch (const Removed&) {
     rejoin();
   }
+  if (!options_.invite) welcome_.slot = options_.slot;
   const std::size_t share = std::max<std::size_t>(usable_cores() / everyone_->local_size, 1);
   pool_ = std::make_unique<ThreadPool>(options_.threads > 0 ? options_.threads : share);
 }

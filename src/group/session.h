@@ -32,6 +32,7 @@ class LocalPort;
 namespace net {
 class Files;
 }
+class Wire;
 namespace windows {
 class Service;
 }
@@ -57,6 +58,8 @@ struct SessionOptions {
   std::shared_ptr<void> claim;
   /// Says whether this is a forked copy of the process that opened the session.
   std::function<bool()> forked = [] { return false; };
+  /// The slot of a peer that is alone.
+  int slot = 0;
 };
 
 /// The coordinator has removed this peer, and would take it back.
@@ -240,6 +243,11 @@ class Session {
 
   /// From the first window on.
   std::shared_ptr<windows::Service> windows;
+
+  /// Set while this peer is an island: islands::Crossing::exchange() for the selected fragment.
+  std::function<bool(Wire&, coordinator::Epoch, const std::vector<bool>& contributes,
+                     std::span<const float> shares)>
+      crossing;
 
   /// A peer is in one run at a time.
   std::atomic<bool> in_run = false;

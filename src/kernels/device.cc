@@ -5,6 +5,7 @@
 #include <new>
 
 #include "kernels/convert.h"
+#include "kernels/elsewhere.h"
 #include "kernels/fold.h"
 #include "kernels/gpu/module.h"
 #include "kernels/reduce.h"
@@ -39,7 +40,7 @@ Buffer allocate_scratch(const Place& place, std::size_t bytes) {
 }
 
 std::unique_ptr<Event> record(const Place& place) {
-  if (place.on_host()) return std::make_unique<Finished>();
+  if (place.gpu < 0) return std::make_unique<Finished>();
   return gpu::load_module().record(place);
 }
 
@@ -51,6 +52,8 @@ std::unique_ptr<Event> copy_async(const Place& place, std::byte* to, const std::
                                   std::size_t bytes) {
   if (place.on_host()) {
     std::copy_n(from, bytes, to);
+  } else if (place.elsewhere != nullptr) {
+    place.elsewhere->copy(to, from, bytes);
   } else {
     gpu::load_module().copy(place, to, from, bytes);
   }

@@ -1,6 +1,7 @@
 #include "kernels/replica.h"
 
 #include "kernels/cpu/replica.h"
+#include "kernels/elsewhere.h"
 #include "kernels/fragments.h"
 #include "kernels/gpu/replica.h"
 
@@ -9,6 +10,8 @@ namespace libatoll::kernels {
 std::unique_ptr<Replica> make_replica(std::span<const TensorView> parameters,
                                       Compression compression, ThreadPool& pool,
                                       Residence residence, const Division& division) {
+  if (!parameters.empty() && parameters[0].place.elsewhere != nullptr)
+    return parameters[0].place.elsewhere->make_replica(compression, division);
   if (division.fragments > 1 || division.freezes)
     return make_fragments(parameters, compression, pool, residence, division);
   Layout layout(parameters, compression, division.origin);

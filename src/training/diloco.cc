@@ -4,12 +4,14 @@
 
 #include "base/log.h"
 #include "base/scope.h"
+#include "islands/make_rank.h"
 #include "robust/zeno.h"
 #include "training/donor.h"
 #include "training/flight.h"
 #include "training/follower.h"
 #include "training/host.h"
 #include "training/sharer.h"
+#include "training/stepper.h"
 #include "training/visit.h"
 
 namespace libatoll {
@@ -33,7 +35,7 @@ DiLoCoOptions checked(DiLoCoOptions o) {
 }  // namespace
 
 /// Counts a peer's steps, and starts and ends its rounds.
-class DiLoCo::Trainer final : public training::Sharer {
+class DiLoCo::Trainer final : public training::Sharer, public training::Stepper {
  public:
   Trainer(DiLoCo* run, Group group, Model model, DiLoCoOptions options)
       : Sharer(std::move(group), options.weight, options.checkpoint),
@@ -55,7 +57,9 @@ class DiLoCo::Trainer final : public training::Sharer {
     round(false);
   }
 
-  void step() {
+  std::uint64_t fingerprint() const override { return Sharer::fingerprint(); }
+
+  void step() override {
     require_member();
     note_step();
     ++steps_;
@@ -84,17 +88,24 @@ class DiLoCo::Trainer final : public training::Sharer {
     host_.reset();
   }
 
-  void swap_shared(bool in) {
+  void swap_shared(bool in) override {
     if (swapped_ == in)
       throw Error(in ? "shared() cannot be nested" : "the shared model is not swapped in");
     const Session::Turn turn(session_);
-    if (flight_) abandoning_on_error([this] { complete_flight(); });
+    await_flight();
     // Once the peer has left in good order, its tensors are the shared model.
     if (model_) in ? model_->swap_in() : model_->swap_out();
     swapped_ = in;
   }
 
-  bool parameters_moved() {
+  bool is_aloft() const override { return flight_ && flight_->is_aloft(); }
+
+  void await_flight() override {
+    const Session::Turn turn(session_);
+    if (flight_) abandoning_on_error([this] { complete_flight(); });
+  }
+
+  bool parameters_moved() override {
     const Session::Turn turn(session_);
     if (!model_ || swapped_) return false;
     model_->locate();
@@ -431,14 +442,25 @@ class DiLoCo::Trainer final : public training::Sharer {
   std::optional<Flight> flight_;  // Last, since it uses the rest.
 };
 
+std::unique_ptr<training::Member> DiLoCo::make(DiLoCo* run, Group group, Model model,
+                                               DiLoCoOptions options) {
+  const auto make_peer = [run, group](Model whole, DiLoCoOptions own) {
+    return std::make_unique<Trainer>(run, group, std::move(whole), std::move(own));
+  };
+  if (options.island)
+    return islands::make_rank(run, std::move(group), std::move(model), options, make_peer);
+  if (!options.shards.empty()) throw std::invalid_argument("shards need an island");
+  return make_peer(std::move(model), std::move(options));
+}
+
 DiLoCo::DiLoCo(Group group, Model model, DiLoCoOptions options)
-    : Run(std::make_unique<Trainer>(this, std::move(group), std::move(model), std::move(options))) {
+    : Run(make(this, std::move(group), std::move(model), std::move(options))) {
   join();
 }
 
 DiLoCo::~DiLoCo() noexcept(false) { leave(); }  // NOLINT(bugprone-exception-escape)
 
-DiLoCo::Trainer& DiLoCo::trainer() const { return static_cast<Trainer&>(member()); }
+training::Stepper& DiLoCo::trainer() const { return dynamic_cast<training::Stepper&>(member()); }
 
 void DiLoCo::step() { trainer().step(); }
 void DiLoCo::swap_in_shared() { trainer().swap_shared(true); }

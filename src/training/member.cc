@@ -107,6 +107,7 @@ void Member::log(const std::string& key, double value) {
 Report Member::report(bool leaving) {
   Report report{.run = index_, .cursor = cursor_, .weight = weight_, .leaving = leaving};
   report.stopped = stopping() && !finished_;
+  report.island = session_.crossing != nullptr;
   report.passed = session_.runs_passed;
   report.patience = net::seconds(session_.options().patience);
   if (state_ == State::joining) return report;

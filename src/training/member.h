@@ -9,6 +9,10 @@
 #include "training/saver.h"
 #include "training/termination.h"
 
+namespace libatoll::islands {
+class Rank;
+}
+
 namespace libatoll::training {
 
 /// How to vote on an attempt.
@@ -30,7 +34,8 @@ class Member {
   virtual void abandon();
   virtual std::int64_t step_count() const = 0;
 
-  std::optional<std::int64_t> next_step(std::int64_t total);
+  virtual int slots() const { return session_.slots(); }
+  virtual std::optional<std::int64_t> next_step(std::int64_t total);
   void log(const std::string& key, double value);
 
  protected:
@@ -94,6 +99,7 @@ class Member {
 
  private:
   friend class libatoll::Run;
+  friend class islands::Rank;
 
   bool decide(Result& result);
   void stand_down();

@@ -46,7 +46,7 @@ void Run::track(const std::string& name, Tracked object) {
 
 Group& Run::group() { return member_->group_; }
 int Run::slot() const { return member_->group_.slot(); }
-int Run::slots() const { return member_->session_.slots(); }
+int Run::slots() const { return member_->slots(); }
 
 std::string Run::id() const {
   const std::lock_guard lock(member_->mutex_);

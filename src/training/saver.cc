@@ -240,14 +240,15 @@ Snapshot feedback_of(SharedModel& model, const Standing& at, ThreadPool& pool) {
 }
 
 // The program may change its working folder later.
-Folder folder_for(Session& session, const std::string& path) {
+Folder folder_for(Session& session, const CheckpointOptions& options) {
+  const std::string& path = options.folder;
   if (path.find('\0') != std::string::npos) {
     throw std::invalid_argument("the name of the checkpoint folder holds a null character");
   }
   const auto& files = session.options().files;
   return {files ? files : net::real_files(),
           files ? path : std::filesystem::absolute(path).string(), session.self().slot,
-          session.env().random_hex(4)};
+          session.env().random_hex(4), options.suffix};
 }
 
 bool same_progress(const Standing& a, const Standing& b) {
@@ -266,7 +267,7 @@ Saver::Saver(Session& session, CheckpointOptions options)
   require(options_.keep >= 1, "checkpoint_keep must be at least 1", options_.keep);
   for (const auto& [name, object] : options_.tracked) check_object(name, object);
   if (options_.folder.empty()) return;
-  folder_.emplace(folder_for(session, options_.folder)).prepare();
+  folder_.emplace(folder_for(session, options_)).prepare();
 }
 
 Saver::~Saver() {
@@ -357,13 +358,17 @@ std::optional<Standing> Saver::load(Tensors& tensors, const DataParallelOptions&
   });
 }
 
-void Saver::restore_own(const Standing& now, SharedModel* model) {
+void Saver::restore_own(const Standing& now, SharedModel* model, const Choose& choose) {
   if (!folder_ || joined_) return;
   await_writer();
   joined_ = now;
   if (saved_ && same_progress(*saved_, now)) saved_ = now;
-  for (auto& [name, object] : options_.tracked)
-    restore_object(*folder_, Key::of(now), name, object);
+  for (auto& [name, object] : options_.tracked) {
+    std::optional<Key> limit = Key::of(now);
+    if (choose && object.settled)
+      limit = choose(name, folder_->list(folder_->part_for(name), limit));
+    if (limit) restore_object(*folder_, *limit, name, object);
+  }
   has_feedback_ = model != nullptr && model->codec() == Compression::topk;
   if (has_feedback_) restore_feedback(*folder_, Key::of(now), *model);
   last_time_ = session_.env().now();
@@ -422,6 +427,10 @@ void Saver::save(const Standing& at, Tensors& tensors, const DataParallelOptions
   });
 }
 
+void Saver::save_own(const Standing& at, bool last) {
+  save(at, last, [](Batch&) {});
+}
+
 // The shared state goes last, so that a checkpoint which can be found is complete.
 void Saver::save(const Standing& at, bool last, const std::function<void(Batch&)>& shared) {
   if (options_.folder.empty()) return;
@@ -436,7 +445,7 @@ void Saver::save(const Standing& at, bool last, const std::function<void(Batch&)
     shared(batch);
     log::debug("copied the state of round {} in {:.3f} s", at.round,
                net::seconds(session_.env().now() - last_time_));
-    saved_ = at;
+    saved_ = news_ = at;
     start(std::move(batch), at, last);
   } catch (const std::bad_alloc&) {
     saved_.reset();
@@ -466,7 +475,8 @@ void Saver::add_tracked(Batch& batch, const Standing& at, bool all) {
     Snapshot snapshot;
     snapshot.manifest.at = at;
     add_state(snapshot, state);
-    snapshot.take(all ? &session_.pool() : nullptr);
+    // An island's rank has no Turn.
+    snapshot.take(all && options_.suffix.empty() ? &session_.pool() : nullptr);
     // Those that are taken again go first, so that they are freed first.
     batch.emplace(object.settled ? batch.end() : batch.begin(),
                   Folder::name_of(Key::of(at), folder_->part_for(name)), std::move(snapshot));
@@ -579,7 +589,7 @@ Tracked Tracked::of(std::vector<TensorView> arrays) {
 void CheckpointOptions::track(Group& group, const std::string& name, Tracked object) {
   training::check_new_object(*this, name, object);
   if (!folder.empty()) {
-    checkpoints::Folder files = training::folder_for(group.session(), folder);
+    checkpoints::Folder files = training::folder_for(group.session(), *this);
     const std::vector<checkpoints::Key> states = files.list({});
     if (!states.empty()) training::restore_object(files, states.front(), name, object);
   }

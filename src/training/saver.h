@@ -37,8 +37,12 @@ class Saver {
   /// This one writes all tensors and locates them again, and then calls `allocate` and `load`.
   std::optional<coordinator::Standing> load(Tensors& tensors, const DataParallelOptions& options);
   /// Restores each tracked object from this slot's newest file of the run that is not ahead of it.
-  /// Likewise the model's error feedback. Only the first call counts.
-  void restore_own(const coordinator::Standing& now, SharedModel* model = nullptr);
+  /// Likewise the model's error feedback. Only the first call counts. For a settled object,
+  /// `choose` says which of those files' keys to start from, if any.
+  using Choose = std::function<std::optional<checkpoints::Key>(const std::string& name,
+                                                               std::vector<checkpoints::Key>)>;
+  void restore_own(const coordinator::Standing& now, SharedModel* model = nullptr,
+                   const Choose& choose = {});
   /// Adds a tracked object, and restores it likewise.
   void track(const std::string& name, Tracked object);
 
@@ -49,6 +53,10 @@ class Saver {
   void save(const coordinator::Standing& at, SharedModel& model, bool last);
   void save(const coordinator::Standing& at, Tensors& tensors, const DataParallelOptions& options,
             bool last);
+  /// For an island, whose ranks each save their own tracked objects when its peer has saved.
+  void save_own(const coordinator::Standing& at, bool last);
+  std::optional<coordinator::Standing> take_news() { return std::exchange(news_, {}); }
+  bool has_loaded() const { return loaded_.has_value(); }
   /// The loop's pass is over. If it saved, the tracked objects are saved again as they are now.
   /// Those that the loop updates after its optimizer, such as a moving average, were a step behind.
   void end_pass();
@@ -77,6 +85,7 @@ class Saver {
   bool has_feedback_ = false;
   std::optional<coordinator::Standing> loaded_;
   std::optional<coordinator::Standing> joined_;
+  std::optional<coordinator::Standing> news_;
   std::optional<coordinator::Standing> unsettled_;  // Saved in this pass of the loop.
 
   std::unique_ptr<std::thread> writer_;  // Each first joins the one before it.

@@ -52,6 +52,8 @@ class Sharer : public Member {
   double step_seconds_ = 0;
 
  private:
+  friend class islands::Rank;
+
   void apply(const Result& result, const coordinator::Standing& from, bool leaving,
              net::Duration start);
 

@@ -57,6 +57,8 @@ Termination::~Termination() {
 
 bool Termination::requested() { return sigterm.signalled != 0; }
 
+void Termination::request() { sigterm.signalled = ::getpid(); }
+
 void Termination::conclude() {
   const std::lock_guard lock(sigterm.mutex);
   sigterm.concluding = true;

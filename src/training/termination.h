@@ -13,6 +13,8 @@ class Termination {
 
   /// Once true, it stays so.
   static bool requested();
+  /// As if the signal had come: it has, to another rank of this island.
+  static void request();
   /// Lets the signal end the process, once no other thread has a run to leave.
   static void conclude();
 };

@@ -82,6 +82,8 @@ Verdict exchange_updates(Wire& wire, DeviceLinks& links, kernels::Replica& repli
 
   try {
     replica.begin(step, contribute);
+    if (begin.islands && wire.session().crossing(wire, begin.epoch, contributes, shares))
+      return Verdict::ok;
     Updates updates(replica, codec, shares);
     reduce_directly(wire, updates, contributes);
   } catch (const Verdict& verdict) {

@@ -25,11 +25,14 @@ class Handover:
         self._unpacker = Unpacker()
 
     def save(self, **others: Any) -> Packed:
-        states = [one.state_dict() for one in self._optimizers]
+        states = [self._state_of(one) for one in self._optimizers]
         packed = pack({"optimizers": states, "kinds": self._kinds(), **others}, None)
         if self._strict and '["unpackable",' in packed[0]:
             pack([state["state"] for state in states], "the optimizer's state")
         return packed
+
+    def _state_of(self, optimizer: Optimizer) -> dict[str, Any]:
+        return optimizer.state_dict()
 
     def _kinds(self) -> list[str]:
         """A subclass that only adds logging keeps its base's state."""

@@ -26,7 +26,7 @@ class LocalRun(TorchRun):
 
     def __enter__(self: R) -> R:
         self._note_entry()
-        self._state = ModelState(self._model, self._optimizers)
+        self._state = self._make_state()
         # Some optimizers make their state only when they are made themselves.
         self._eager = {one for one in self._optimizers if _makes_state_eagerly(one)}
         # As a frozen tensor, this becomes the founders' on every peer.
@@ -35,6 +35,9 @@ class LocalRun(TorchRun):
         super().__enter__()
         self._watch_loop(self._starts.tolist())
         return self
+
+    def _make_state(self) -> ModelState:
+        return ModelState(self._model, self._optimizers)
 
     def _end_step(self) -> None:
         self._expected = self._core.step_count + 1

@@ -107,12 +107,15 @@ class ModelState:
     def locate_buffers(self) -> list[tuple[Any, int]]:
         return self._export(self._buffers, self._located_buffers)
 
+    def _own_part(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor
+
     def _export(self, entries: list[_Entry], located: _Located) -> list[tuple[Any, int]]:
         located.clear()
         exported = []
         streams: dict[int, int] = {}
         for entry in entries:
-            tensor = entry.find()
+            tensor = self._own_part(entry.find())
             if tensor.is_complex():
                 tensor = torch.view_as_real(tensor.detach())
             elif tensor.dtype not in SUPPORTED and entry.role != Role.trained:
@@ -157,8 +160,10 @@ def _write_back(located: _Located) -> None:
 
 
 def _uncompiled(path: str) -> str:
-    """A peer that compiles its model has the same model as one that does not."""
-    return ".".join(part for part in path.split(".") if part != "_orig_mod")
+    """A peer that compiles its model, or recomputes its activations, has the same model as one that
+    does not."""
+    wrappers = "_orig_mod", "_checkpoint_wrapped_module"
+    return ".".join(part for part in path.split(".") if part not in wrappers)
 
 
 def _walk(model: torch.nn.Module, optimizers: Sequence[torch.optim.Optimizer]) -> Iterator[_Entry]:
