@@ -28,8 +28,6 @@ from hosts import move_to, network_or_skip
 from journal import Flag
 from models import all_equal, make_model
 
-MEAN = {"compression": "none", "outer_lr": 1, "outer_momentum": 0}
-
 
 @pytest.fixture
 def job(tmp_path):
@@ -242,13 +240,14 @@ def test_islands_of_any_kind_and_size_hold_the_bits_that_plain_peers_would(serve
 class Training:
     """Peers that train until they are told to end, and note each round's contributors."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, **options):
+        self._options = options
         self.end = Flag()
         self._path = folder / "rounds"
         self._path.touch()
 
-    def __call__(self, kind, before_step=lambda run, step: None, **options):
-        model, island = spread(mixed_model(), kind)
+    def __call__(self, kind, before_step=lambda run, step: None, seed=0):
+        model, island = spread(mixed_model(seed), kind)
         optimizer = sgd(model)
         scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 / (step + 1))
 
@@ -257,7 +256,8 @@ class Training:
                 with self._path.open("a") as file:
                     print("".join(sorted(run.last_round.contributors)), file=file)
 
-        options = {"sync_every": 3, "scheduler": scheduler, "on_round": on_round, **options}
+        options = {"sync_every": 3, "scheduler": scheduler, "on_round": on_round}
+        options |= self._options
         try:
             with atoll.torch.DiLoCo(model, optimizer, island=island, **options) as run:
                 steps = []
@@ -271,7 +271,7 @@ class Training:
                         run.stop()
         except atoll.Error as error:
             return f"{type(error).__name__}: {error}"
-        return run.fingerprint, hash_of(whole(model)), steps
+        return run.fingerprint, hash_of(state := whole(model)), steps, state["3.bias"]
 
     def rounds(self):
         return self._path.read_text().split()
@@ -281,10 +281,16 @@ class Training:
         wait_for(lambda: names in self.rounds()[seen:], f"a round of {names}")
 
 
-@pytest.mark.parametrize("victim", [0, 2])
-def test_an_island_fails_as_one_and_rejoins_at_another_size(serve, site, tmp_path, victim):
+@pytest.mark.parametrize(
+    ("victim", "options"),
+    [
+        (0, {"sync_every": timedelta(seconds=0.1)}),
+        (2, {"sync_every": 6, "fragments": 2, "overlap": 2}),
+    ],
+)
+def test_an_island_fails_as_one_and_rejoins_at_another_size(serve, site, tmp_path, victim, options):
     coordinator = serve("--peers", 2)
-    train = Training(tmp_path)
+    train = Training(tmp_path, **options)
     first = site(coordinator, "fsdp", 2, train, ATOLL_NAME="a")
     second = site(coordinator, "fsdp", 3, train, ATOLL_NAME="b")
     train.await_round_of("ab")
@@ -293,20 +299,21 @@ def test_an_island_fails_as_one_and_rejoins_at_another_size(serve, site, tmp_pat
     assert results(second) == [KILLED if rank == victim else lost for rank in range(3)]
     train.await_round_of("a")
 
-    second = site(coordinator, "ddp", 2, train, ATOLL_NAME="b")
+    second = site(coordinator, "ddp", 2, lambda kind: train(kind, seed=1), ATOLL_NAME="b")
     train.await_round_of("ab")
     for rank in first[1], second[1]:
         rank.signal(signal.SIGTERM)
     for ranks in map(results, (first, second)):
         assert all_equal(ranks)
     assert ranks[0][2][0] > 0
+    assert ranks[0][3] == whole(mixed_model())["3.bias"]
 
 
 def test_the_others_go_on_while_a_frozen_rank_holds_its_island_in_a_collective(
     serve, site, tmp_path
 ):
     coordinator = serve("--peers", 2, "--silence", 1)
-    train = Training(tmp_path)
+    train = Training(tmp_path, grace=None)
     woken = Flag()
 
     def freeze(_, step):
@@ -315,8 +322,8 @@ def test_the_others_go_on_while_a_frozen_rank_holds_its_island_in_a_collective(
         if step == 4 and dist.get_rank() == 0:
             wait_for(woken.is_set, "the collective's timeout")
 
-    plain = site(coordinator, "plain", 1, lambda kind: train(kind, grace=None), ATOLL_NAME="a")
-    ranks = site(coordinator, "fsdp", 3, lambda k: train(k, freeze, grace=None), ATOLL_NAME="b")
+    plain = site(coordinator, "plain", 1, train, ATOLL_NAME="a")
+    ranks = site(coordinator, "fsdp", 3, lambda kind: train(kind, freeze), ATOLL_NAME="b")
     train.await_round_of("a")
     woken.set()
     assert results(ranks[:2]) == ["PeerLost: rank 2 of this island has been silent for 1 s"] * 2
@@ -383,14 +390,14 @@ def test_an_islands_ranks_may_be_on_several_hosts(job):
 
 def test_all_ranks_of_a_slow_island_are_called_in_and_skip_the_same_steps(serve, site, tmp_path):
     coordinator = serve("--peers", 2)
-    train = Training(tmp_path)
+    train = Training(tmp_path, sync_every=10, grace=0.2)
 
     def dawdle(run, _):
         if run.slot == 1 and dist.get_rank() == 1:
             time.sleep(0.1)
 
     def member(kind):
-        return train(kind, dawdle, sync_every=10, grace=0.2)
+        return train(kind, dawdle)
 
     plain = site(coordinator, "plain", 1, member, ATOLL_NAME="a")
     ranks = site(coordinator, "fsdp", 2, member, ATOLL_NAME="b")
@@ -422,6 +429,43 @@ def test_a_bad_value_on_one_rank_leaves_out_its_island_and_repairs_all_ranks(ser
     assert has_state == (True, True, False, False)
 
 
+def test_an_island_may_be_a_guest_and_a_host(serve, site, job):
+    def train(kind):
+        def loss(model, batch):
+            return model(batch).square().mean()
+
+        rule = None if kind == "ddp" else Zeno(loss, itertools.repeat(torch.ones(2, 8)))
+        model, island = spread(mixed_model(0 if rule else 1), kind)
+        optimizer = sgd(model)
+        with atoll.torch.DiLoCo(model, optimizer, island=island, sync_every=2, defense=rule) as run:
+            for step in run.steps(10**6):
+                nudge(model, optimizer, 0, step)
+                if rule and run.last_round and "guest" in run.last_round.scores:
+                    run.stop()
+        return run.fingerprint, hash_of(whole(model))
+
+    coordinator = serve()
+    owner = site(coordinator, "fsdp", 2, train)
+    invite = coordinator.command("invite")
+    guest = job(2, lambda: train("ddp"), ATOLL_INVITE=invite, ATOLL_NAME="guest")
+    assert all_equal(results(owner + guest))
+
+
+def test_sigterm_on_one_rank_ends_a_plain_loop_on_all_after_a_checkpoint(job, tmp_path):
+    def train(is_first):
+        model, island = spread(make_model(), "fsdp")
+        optimizer = torch.optim.AdamW(model.parameters())
+        with atoll.torch.DiLoCo(model, optimizer, island=island, checkpoint=tmp_path / "saved"):
+            for step in range(5 if is_first else 1):
+                if step == 2 and dist.get_rank() == 1:
+                    os.kill(os.getpid(), signal.SIGTERM)
+                nudge(model, optimizer, 0, step)
+        return optimizer.state[model[0].weight]["step"].item()
+
+    assert [rank.exit_code() for rank in job(2, lambda: train(True))] == [-signal.SIGTERM] * 2
+    assert results(job(2, lambda: train(False))) == [4, 4]
+
+
 class Place:
     def __init__(self):
         self.value = None
@@ -438,9 +482,8 @@ def test_an_island_resumes_with_each_ranks_optimizer_or_at_another_size(job, tmp
         model, island = spread(mixed_model(), kind)
         optimizer = sgd(model, momentum=0.5)
         place = Place()
-        with atoll.torch.DiLoCo(
-            model, optimizer, island=island, sync_every=2, checkpoint=folder
-        ) as run:
+        options = {"sync_every": 2, "compression": "topk", "checkpoint": folder}
+        with atoll.torch.DiLoCo(model, optimizer, island=island, **options) as run:
             run.track("place", place)
             at_entry = hash_of(whole(model)), place.value, bool(optimizer.state)
             for step in run.steps(total):
