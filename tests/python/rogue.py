@@ -17,7 +17,8 @@ WANTS_PIECE, WANTS_RESULT, WANTS_SUMMARY, WANTS_FROZEN, HOLDS, BAD_UPDATE, UPDAT
 NOWHERE = {"view": 0, "sequence": 0, "with": []}
 
 _FLAGS = (
-    "follows usable on_device has_work full leaving unsure patient stopped urgent ripe draining"
+    "follows usable on_device island has_work full leaving unsure patient stopped urgent ripe "
+    "draining"
 )
 _NUMBERS = "passed fingerprint heard voted caught_up patience steps cursor weight guest_room"
 REPORT = {
