@@ -38,6 +38,7 @@ demo: setup
 
 test: develop
 	scripts/install-packages test
+	scripts/install-mxnet
 	ctest --test-dir $(BUILD) --output-on-failure --parallel $(JOBS)
 	$(BIN)/pytest --numprocesses $(JOBS)
 
@@ -57,6 +58,7 @@ format:
 
 bench: develop
 	scripts/install-packages bench
+	scripts/install-mxnet
 	@$(BIN)/pip install --quiet decent-dp==0.2.3
 	$(BIN)/python benchmarks/run.py $(ARGS)
 

@@ -15,3 +15,6 @@ add_subdirectory(coordinator)
 add_subdirectory(engines)
 add_subdirectory(group)
 add_subdirectory(simulation)
+
+add_executable(mixed_peer python/mixed_peer.cc)
+target_link_libraries(mixed_peer PRIVATE atoll::atoll)

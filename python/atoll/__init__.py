@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from atoll import faults, robust, topology
 from atoll._calls import Handle
+from atoll.data_parallel import DataParallel
 from atoll.diloco import DiLoCo
 from atoll.errors import Error, Mismatch, PeerLost, Refused, Timeout
 from atoll.gossip import Gossip
@@ -13,10 +14,12 @@ from atoll.run import Round
 from atoll.window import Window
 
 if TYPE_CHECKING:
+    from atoll import mxnet as mxnet
     from atoll import torch as torch
     from atoll import transformers as transformers
 
 __all__ = [
+    "DataParallel",
     "DiLoCo",
     "Error",
     "Gossip",
@@ -38,7 +41,7 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     # These are slow to import, and PyTorch may not be installed.
-    if name in ("torch", "transformers"):
+    if name in ("mxnet", "torch", "transformers"):
         return importlib.import_module(f"atoll.{name}")
     if name == "__version__":
         return importlib.import_module("importlib.metadata").version("atoll")

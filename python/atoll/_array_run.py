@@ -4,18 +4,22 @@ import re
 import warnings
 from collections.abc import Callable
 from itertools import zip_longest
-from typing import Any
+from typing import Any, TypeVar
 
 from atoll import _core, _tree
 from atoll._arrays import NUMPY, Hosted, framework_of
 from atoll._checkpoints import Exported
-from atoll.run import Run
+from atoll._tree_state import TreeState
+from atoll.run import Run, weakly
+
+R = TypeVar("R", bound="LocalArrayRun")
 
 
 class ArrayRun(Run):
     """It writes in place only to arrays that came from `params` or `step` and were passed back."""
 
-    def _take_params(self, params: Any) -> None:
+    def _take_params(self, params: Any, state: Any) -> None:
+        self._state = TreeState(state)
         self.params = params
         """This peer's parameters now."""
         self._roles = [(path, _role(leaf)) for path, leaf in _tree.flatten(params)]
@@ -28,22 +32,14 @@ class ArrayRun(Run):
         self._outdated: dict[str, Any] = {}
         self._starting = True
 
-    def step(self, params: Any) -> Any:
-        """Takes the parameters after a local step, and gives those to go on from."""
-        if outdated := self._outdated:
-            self._outdated = {}
-            leaves = dict(_tree.flatten(params))
-            trained = [path for path, role in self._roles if role == _core.Role.trained]
-            if all(path in outdated and leaves.get(path) is outdated[path] for path in trained):
-                warnings.warn(
-                    "step() was given arrays that the shared model has replaced. Unless you copied "
-                    "run.params into them, the peers are not syncing",
-                    stacklevel=2,
-                )
-        self.params = params
+    @property
+    def state(self) -> Any:
+        """The optimizer's state now."""
+        return self._state.tree
+
+    def _go_on_from(self, params: Any, state: Any) -> None:
+        self.params, self._state.tree = params, state
         self._mirrored.clear()
-        self._core.step()
-        return self.params
 
     def _names(self) -> list[tuple[str, _core.Role]]:
         return self._roles
@@ -109,8 +105,41 @@ class ArrayRun(Run):
     def _evaluate(self, loss: Callable[[Any], Any]) -> Any:
         return loss(self.params)
 
+
+class LocalArrayRun(ArrayRun):
+    """Each peer has an optimizer of its own."""
+
+    _core: _core.DiLoCo | _core.Gossip
+
+    def __enter__(self: R) -> R:
+        if self.state is not None and not self._entered:
+            own = self._state
+            own.note_start()
+            self._core.track_optimizer(weakly(own.save), weakly(own.allocate), weakly(own.load))
+        return super().__enter__()
+
+    def step(self, params: Any, state: Any = None) -> Any:
+        """Takes the parameters after a local step, and gives those to go on from. A run that has
+        a `state` takes that too."""
+        if (state is None) != (self.state is None):
+            raise TypeError("step() takes a state if, and only if, the run was given state=")
+        if outdated := self._outdated:
+            self._outdated = {}
+            leaves = dict(_tree.flatten(params))
+            trained = [path for path, role in self._roles if role == _core.Role.trained]
+            if all(path in outdated and leaves.get(path) is outdated[path] for path in trained):
+                warnings.warn(
+                    "step() was given arrays that the shared model has replaced. Unless you copied "
+                    "run.params into them, the peers are not syncing",
+                    stacklevel=2,
+                )
+        self._go_on_from(params, state)
+        self._core.step()
+        return self.params
+
     def _repair(self) -> None:
-        """The inner optimizer is the caller's, who finds the peer in `last_round.rejected`."""
+        """With no `state`, it is up to the caller, who finds the peer in `last_round.rejected`."""
+        self._state.reset()
 
 
 def _role(leaf: Any) -> _core.Role:

@@ -33,7 +33,7 @@ class Framework(Protocol):
         """`x` itself if the core can use it as it is, and else a copy that it can."""
 
     def shares(self, x: Any, dense: Any) -> bool:
-        """Whether the core may write to `x` through `dense`, which is another object."""
+        """Whether the core may now write to `x` through `dense`, which is another object."""
 
     def export(self, dense: Any) -> Any:
         """What the core reads a dense array through, once."""
@@ -69,7 +69,7 @@ def check_like(out: Any, x: Any, strides: Sequence[int]) -> None:
             f"out is {out.dtype} of shape {tuple(out.shape)}, "
             f"and the result is {x.dtype} of shape {tuple(x.shape)}"
         )
-    axes = zip(strides, out.shape, strict=True)
+    axes = zip(strides, out.shape, strict=False)
     if 0 in strides and 0 not in out.shape and any(n > 1 for stride, n in axes if stride == 0):
         raise ValueError("out is expanded, so its elements share memory; pass a copy of it")
 
@@ -179,6 +179,7 @@ class Adapter(NamedTuple):
 ADAPTERS = {
     "tensor": Adapter("torch", ("Tensor",), "atoll.torch._tensors", "TORCH"),
     "jax": Adapter("jax", ("Array", "core.Tracer"), "atoll._jax", "JAX"),
+    "mxnet": Adapter("mxnet", ("nd.NDArray",), "atoll.mxnet._arrays", "MXNET"),
 }
 
 NUMPY = NumPy()

@@ -16,7 +16,7 @@ class Jax(Hosted):
                 "array has no values yet. Call it on what the transformed function returns"
             )
         if not isinstance(x.dtype, np.dtype):
-            raise TypeError(f"Atoll does not take {x.dtype}; leave random keys out of the tree")
+            raise TypeError(f"Atoll does not take {x.dtype}; pass jax.random.key_data(key)")
         return NUMPY.dense(np.asarray(x))
 
     def label(self, x: Any) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any, Literal
 
-from atoll._array_run import ArrayRun
+from atoll._array_run import LocalArrayRun
 from atoll._checkpoints import Folder, Seconds
 from atoll._defense import Transform
 from atoll.group import Compression, Group
@@ -13,7 +13,7 @@ from atoll.robust import Rule
 from atoll.run import DiLoCoRun
 
 
-class DiLoCo(ArrayRun, DiLoCoRun):
+class DiLoCo(LocalArrayRun, DiLoCoRun):
     """DiLoCo on an array, or on a nested list, tuple or dict of arrays.
 
         with atoll.DiLoCo(params, sync_every=100) as run:
@@ -29,6 +29,7 @@ class DiLoCo(ArrayRun, DiLoCoRun):
         self,
         params: Any,
         *,
+        state: Any = None,
         sync_every: int | timedelta = 100,
         outer_lr: float = 0.7,
         outer_momentum: float = 0.9,
@@ -48,7 +49,7 @@ class DiLoCo(ArrayRun, DiLoCoRun):
         on_round: Callable[["DiLoCo"], object] | None = None,
         group: Group | None = None,
     ) -> None:
-        self._take_params(params)
+        self._take_params(params, state)
         super().__init__(
             sync_every=sync_every,
             outer_lr=outer_lr,

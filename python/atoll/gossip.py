@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 from atoll import _core
-from atoll._array_run import ArrayRun
+from atoll._array_run import LocalArrayRun
 from atoll._checkpoints import Folder, Seconds
 from atoll._defense import Transform
 from atoll.group import Compression, Group
@@ -83,7 +83,7 @@ class GossipRun(Run):
         return round_of(self._core.last_exchange)
 
 
-class Gossip(ArrayRun, GossipRun):
+class Gossip(LocalArrayRun, GossipRun):
     """Gossip on an array, or on a nested list, tuple or dict of arrays.
 
         with atoll.Gossip(params, topology=atoll.topology.ring()) as run:
@@ -99,6 +99,7 @@ class Gossip(ArrayRun, GossipRun):
         self,
         params: Any,
         *,
+        state: Any = None,
         topology: Topology | None = None,
         method: Method | None = None,
         sync_every: int | None = None,
@@ -117,7 +118,7 @@ class Gossip(ArrayRun, GossipRun):
         on_round: Callable[["Gossip"], object] | None = None,
         group: Group | None = None,
     ) -> None:
-        self._take_params(params)
+        self._take_params(params, state)
         super().__init__(
             topology=topology,
             method=method,
