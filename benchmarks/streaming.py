@@ -45,10 +45,9 @@ ROWS = [
     ("Atoll", Settings()),
     ("Atoll", Settings(4, 12)),
     ("torchft", Settings(4, 11)),
-    ("hivemind", Settings(4, 11)),
     # The rivals do best with one fragment, since each sync costs them round trips.
     ("Atoll", Settings(1, 47)),
-    ("torchft", Settings(1, 47)),
+    ("torchft", Settings(1, 36)),
     ("hivemind", Settings(1, 47)),
     ("Atoll", Settings(4, 12, compressed=True)),
     ("hivemind", Settings(1, 47, compressed=True)),
@@ -138,7 +137,13 @@ def streaming(rows: list[tuple[str, Settings]] = ROWS) -> None:
                 if (name, settings.compressed) == ("hivemind", True) and NUMPY >= (2, 4):
                     skipped.append("Skipped hivemind's 8 bits, which need 'numpy<2.4'.")
                     continue
-                found = measure(network, name, settings)
+                try:
+                    found = measure(network, name, settings)
+                except Failure as error:
+                    if name == "Atoll":
+                        raise
+                    skipped.append(f"{name} failed with {settings}: {str(error).splitlines()[-1]}")
+                    continue
                 how = f"{settings.fragments}, {settings.overlap}"
                 cells = [name, how, "8 bits" if settings.compressed else "float32"]
                 cells += [f"{found.computing:.1%}", results.duration(found.pause)]

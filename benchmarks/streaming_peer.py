@@ -22,7 +22,7 @@ TENSORS, TENSOR = 4, 5 << 18
 SYNC_EVERY, STEP_SECONDS = 48, 0.08
 PERIODS = 3  # That are timed, after one that is not.
 LIGHTHOUSE_PORT = 7000
-PATIENCE = 60
+PATIENCE = 20
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,12 @@ import hashlib
 import os
 import runpy
 import signal
+import socket
 import subprocess
 import sys
 import time
 from datetime import timedelta
+from functools import partial
 from itertools import pairwise
 
 import peft
@@ -21,7 +23,7 @@ from transformers import AutoModelForCausalLM, GPT2Config, GPT2LMHeadModel, Trai
 
 import atoll
 import atoll.transformers
-from harness import ATOLL, KILLED, PATIENCE, ROOT, die, wait_for
+from harness import ATOLL, KILLED, PATIENCE, ROOT, Process, die, wait_for
 from journal import MEAN, Flag
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*pin_memory")
@@ -403,6 +405,78 @@ def test_an_exception_leaves_the_run_at_once(peers, tmp_path):
         assert not any(callable(vars(trainer)[name]) for name in set(vars(trainer)) - before)
 
     peers(2, peer)
+
+
+def test_train_after_an_exception_rejoins_the_run(peers, tmp_path):
+    failed, back = Flag(), Flag()
+
+    def peer(group):
+        def fail_once(step):
+            if group.slot == 0:
+                time.sleep(0 if back.is_set() else 0.1)
+            elif failed.is_set():
+                back.set()
+            elif step == 2:
+                failed.set()
+                raise ValueError
+
+        trainer = make_trainer(tmp_path, diloco(grace=None), before=fail_once, max_steps=48)
+        try:
+            trainer.train()
+        except ValueError:
+            trainer.train()
+        assert follows_the_schedule(trainer.taken, 48)
+        return bits(trainer.model), trainer.taken[-1][0]
+
+    first, second = peers(2, peer)
+    assert first == second
+
+
+def start_ranks(count, function, **variables):
+    """Processes with the variables that torchrun gives its own."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        store = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free.getsockname()[1]}
+
+    def main(rank):
+        place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count}
+        for name, value in {**store, **place, **variables, "GLOO_SOCKET_IFNAME": "lo"}.items():
+            os.environ[name] = str(value)
+        return function()
+
+    return [Process(partial(main, rank)) for rank in range(count)]
+
+
+def test_the_processes_of_a_distributed_trainer_are_one_peer(serve, tmp_path):
+    coordinator = serve("--peers", 2)
+
+    def train(batch_size):
+        every = {"eval_strategy": "steps", "eval_steps": 4, "save_strategy": "steps"}
+        trainer = make_trainer(
+            tmp_path,
+            callback := diloco(),
+            per_device_train_batch_size=batch_size,
+            max_steps=10,
+            save_steps=6,
+            **every,
+        )
+        trainer.train()
+        assert follows_the_schedule(trainer.taken, 10) and callback.run.finished
+        shared = bits(trainer.model), sorted(callback.run.last_round.contributors)
+        indices = [index for *_, batch in trainer.taken[:4] for index in batch]
+        return shared, indices, callback.run.is_leader, trainer.logged("eval_loss")
+
+    ranks = start_ranks(2, lambda: train(2), ATOLL_INVITE=coordinator.invite, ATOLL_NAME="island")
+    try:
+        plain = coordinator.start(lambda group: train(4), name="plain")
+        shared, indices, leads, losses = zip(*(p.result() for p in (*ranks, plain)), strict=True)
+    finally:
+        for rank in ranks:
+            rank.kill()
+    assert shared == (shared[0],) * 3 and shared[0][1] == ["island", "plain"]
+    assert sorted(index for own in indices for index in own) == list(range(32))
+    assert sum(leads) == 1 and losses[0] == pytest.approx(losses[2], rel=1e-5)
+    assert checkpoints(tmp_path) == [8, 10]
+    assert bits(AutoModelForCausalLM.from_pretrained(tmp_path / "checkpoint-10")) == shared[0][0]
 
 
 def test_a_second_train_is_a_second_run(peers, tmp_path):

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
+import torch
 import torch.distributed as dist
 from transformers import set_seed
 
@@ -231,15 +232,17 @@ class Training:
         if self._has_subfolder:
             return True
         args = self._args
-        has_lock = [args.process_index == 0 and self._lock.try_take()]
+        has_lock = args.process_index == 0 and self._lock.try_take()
         if args.world_size > 1:
-            dist.broadcast_object_list(has_lock)
-        if not has_lock[0] and (args.load_best_model_at_end or args.save_strategy == "best"):
+            flag = torch.tensor(int(has_lock), device=args.device)
+            dist.broadcast(flag, 0)
+            has_lock = bool(flag)
+        if not has_lock and (args.load_best_model_at_end or args.save_strategy == "best"):
             self._undo.callback(setattr, args, "output_dir", args.output_dir)
             args.output_dir = os.path.join(args.output_dir, f"slot-{self._run.slot}")
             self._has_subfolder = True
             return True
-        return has_lock[0]
+        return bool(has_lock)
 
     def _log(self, original: Callable[..., None], logs: Any, *rest: Any, **keywords: Any) -> None:
         if "loss" in logs and (last := self._run.last_round) is not None:

@@ -5,6 +5,7 @@ import sys
 from types import FrameType
 from typing import Any
 
+import torch.distributed as dist
 import transformers
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 from transformers.optimization import GreedyLR
@@ -21,6 +22,8 @@ class DiLoCo(transformers.TrainerCallback):  # type: ignore[misc]
     """Makes each `train()` a run, with the options of `atoll.torch.DiLoCo`.
 
     Trainer(model, args, ..., callbacks=[atoll.transformers.DiLoCo(sync_every=100)]).train()
+
+    The processes of a distributed Trainer are one peer, an island.
 
     Peers take the batches of one dataset in different orders. `own_data` says that each has a
     dataset of its own, to be read as it is.
@@ -58,6 +61,7 @@ class DiLoCo(transformers.TrainerCallback):  # type: ignore[misc]
             parts["optimizer"],
             state.global_step,
             scheduler=scheduler,
+            island=dist.group.WORLD if args.world_size > 1 else None,
             **self._options,
         )
         self._training = Training(trainer, self._run, self._own_data)
@@ -99,5 +103,3 @@ def _check(trainer: Any) -> None:
         raise Error("the Trainer has two DiLoCo callbacks; give it one")
     if trainer.is_deepspeed_enabled:
         raise Error("DeepSpeed keeps the parameters where Atoll cannot reach them; use FSDP2")
-    if trainer.args.world_size > 1:
-        raise Error("a Trainer with several processes is not supported")
