@@ -16,7 +16,7 @@ inline constexpr std::size_t kHeadBytes = 128;
 
 /// The largest whole number that a codec writes, or 0 if its values are floating.
 constexpr float top_level(Compression codec) {
-  return codec == Compression::int8 ? 127 : codec == Compression::int4 ? 7 : 0;
+  return codec == Compression::int8 ? 127.0F : codec == Compression::int4 ? 7.0F : 0.0F;
 }
 constexpr bool is_scaled(Compression codec) {
   return codec == Compression::fp16 || top_level(codec) > 0;

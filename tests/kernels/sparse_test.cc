@@ -38,7 +38,7 @@ struct Picker {
     const auto size = [&](std::size_t i) { return std::abs(next[first + i]); };
     std::vector<std::size_t> picks(std::min<std::size_t>(4096, next.size() - first));
     std::iota(picks.begin(), picks.end(), 0);
-    std::ranges::stable_sort(picks, std::greater{}, size);
+    std::ranges::sort(picks, {}, [&](std::size_t i) { return std::pair{-size(i), i}; });
     const int unit = std::max(std::ilogb(size(picks[0])), -112) - 22;
     picks.resize(128);
     std::erase_if(picks, [&](std::size_t i) { return size(i) == 0; });
