@@ -13,6 +13,7 @@ import sysconfig
 import tempfile
 from pathlib import Path
 
+import adapters
 import engines
 import gossip
 import neighbors
@@ -170,6 +171,7 @@ BENCHMARKS = {
     "round": diloco_round,
     "large": large_round,
     "allreduce": allreduce,
+    "adapters": adapters.adapters,
     "neighbors": neighbors.neighbors,
     "operations": engines.operations,
     "engines": engines.engines,

@@ -1,6 +1,7 @@
 """What every strategy does with parameters that are plain arrays."""
 
 import re
+import sys
 import warnings
 from collections.abc import Callable
 from itertools import zip_longest
@@ -38,6 +39,11 @@ class ArrayRun(Run):
         return self._state.tree
 
     def _go_on_from(self, params: Any, state: Any) -> None:
+        # Under jit a step would be counted once, as it is traced, and never again.
+        if sys.modules.get("jax") is not None:
+            from atoll._jax import refuse_tracer
+
+            refuse_tracer(next(_tree.flatten(params), (None, None))[1])
         self.params, self._state.tree = params, state
         self._mirrored.clear()
 
@@ -108,8 +114,6 @@ class ArrayRun(Run):
 
 class LocalArrayRun(ArrayRun):
     """Each peer has an optimizer of its own."""
-
-    _core: _core.DiLoCo | _core.Gossip
 
     def __enter__(self: R) -> R:
         if self.state is not None and not self._entered:

@@ -25,10 +25,10 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
     if name != "bfloat16":
         return np.dtype(name)
     try:
-        import ml_dtypes
+        import ml_dtypes  # noqa: F401  (it teaches NumPy the name)
     except ImportError:
         return RECORD
-    return np.dtype(ml_dtypes.bfloat16)
+    return np.dtype("bfloat16")
 
 
 def export_bfloat16(dense: Any) -> Any:

@@ -10,11 +10,7 @@ from atoll._arrays import NUMPY, Hosted
 
 class Jax(Hosted):
     def dense(self, x: Any) -> Any:
-        if isinstance(x, jax.core.Tracer):
-            raise TypeError(
-                "Atoll cannot run under jax.jit, grad, vmap or another transformation, where an "
-                "array has no values yet. Call it on what the transformed function returns"
-            )
+        refuse_tracer(x)
         if not isinstance(x.dtype, np.dtype):
             raise TypeError(f"Atoll does not take {x.dtype}; pass jax.random.key_data(key)")
         return NUMPY.dense(np.asarray(x))
@@ -24,13 +20,32 @@ class Jax(Hosted):
 
     def present(self, result: Any, x: Any) -> Any:
         # An array that was not tied to a device gives one that is not, so jit compiles only once.
-        array = jax.device_put(result, x.sharding if x is not None and x.committed else None)
+        place = _place(x, result.shape) if x is not None and x.committed else None
+        array = jax.device_put(result, place)
         if array.dtype != result.dtype:
             raise TypeError(f"JAX would cut {result.dtype} to {array.dtype}; set jax_enable_x64")
         return array
 
     def check_out(self, out: Any, x: Any) -> None:
         raise TypeError("JAX arrays cannot be written to; leave out= away and use the result")
+
+
+def _place(x: Any, shape: tuple[int, ...]) -> Any:
+    """Where `x` lies, or its first device if this shape cannot be divided in the same way."""
+    if shape != x.shape:
+        try:
+            x.sharding.shard_shape(shape)
+        except ValueError:
+            return min(x.devices(), key=lambda device: device.id)
+    return x.sharding
+
+
+def refuse_tracer(x: Any) -> None:
+    if isinstance(x, jax.core.Tracer):
+        raise TypeError(
+            "Atoll cannot run under jax.jit, grad, vmap or another transformation, where an "
+            "array has no values yet. Call it on what the transformed function returns"
+        )
 
 
 JAX = Jax()

@@ -69,7 +69,8 @@ class DataParallel(ArrayRun):
         if lr is not None:
             self._core.set_rate(weakly(self._rate))
         own = self._state
-        self._core.prepare([], 0, *map(weakly, (own.save, own.allocate, own.load)), lambda: False)
+        handing_over = weakly(own.save), weakly(own.allocate), weakly(own.load)
+        self._core.prepare([], 0, *handing_over, lambda: False)
 
     def step(self, gradients: Any) -> Any:
         """Averages the peers' gradients, calls `update` with the mean, and gives the parameters.

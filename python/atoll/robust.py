@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from atoll import _core
-from atoll._arrays import NUMPY
+from atoll._arrays import NUMPY, Hosted, identify
 from atoll._updates import Updates, floating, threads
 
 __all__ = [
@@ -257,6 +257,8 @@ class Zeno(Rule):
         def loss(point: Any) -> float:
             assert self.loss is not None
             value = self.loss(point, drawn)
+            if isinstance(framework := identify(value), Hosted):
+                value = framework.dense(value)
             return float(value.item() if hasattr(value, "item") else value)
 
         found = self._run(

@@ -129,6 +129,9 @@ def rules_and_faults(driver):
     updates = [driver.array(values, "float32") for values in everyone]
     expect(driver, atoll.robust.Median()(updates), np.median(everyone, 0), "float32", "Median")
     expect(driver, atoll.faults.SignFlip()(updates[0]), -everyone[0], "float32", "SignFlip")
+    zeno = atoll.robust.Zeno(lambda point, _: point[0][0], drop=2, rho=0)
+    steepest = everyone[everyone[:, 0, 0].argmax()]
+    expect(driver, zeno(updates, at=updates[0], lr=0.1), steepest, "float32", "Zeno")
 
 
 # Curvatures differ, or else it would not matter when the peers average.

@@ -48,6 +48,16 @@ def test_the_shared_cases(driver):
 
 
 @needs_mxnet
+def test_the_oldest_numpy_that_the_package_allows():
+    ask = [MXNET_PYTHON, "-c", "import numpy; print(numpy.__version__, end='')"]
+    version = subprocess.check_output(ask, text=True)
+    assert f'"numpy>={version}"' in (ROOT / "pyproject.toml").read_text()
+    cases = [MXNET_PYTHON, framework_cases.__file__, "numpy"]
+    done = subprocess.run(cases, capture_output=True, text=True, timeout=PATIENCE)
+    assert done.returncode == 0, done.stderr
+
+
+@needs_mxnet
 def test_one_allreduce_joins_all_frameworks_and_cpp(serve):
     """Each peer adds a digit of its own."""
     drivers = FORKED + MIXED

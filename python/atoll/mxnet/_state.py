@@ -150,9 +150,8 @@ class Handover:
         vars(optimizer).update((key, v) for key, v in state["settings"].items() if key in _SETTINGS)
         counts.clear()
         counts.update((self._indices[name], count) for name, count in state["counts"].items())
-        states = state["states"]
-        if not getattr(optimizer, "allow_np_array", False):
-            states = _mapped(states, lambda array: array.as_nd_ndarray())
+        # Optimizers take classic arrays, also under the NumPy interface.
+        states = _mapped(state["states"], lambda array: array.as_nd_ndarray())
         updater.states = {self._indices[name]: value for name, value in states.items()}
         # The updater moves these to their parameters' device.
         updater.states_synced = dict.fromkeys(updater.states, False)
