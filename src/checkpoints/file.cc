@@ -76,12 +76,27 @@ void Snapshot::add(const std::string& name, const TensorView& view) {
   });
 }
 
+void Snapshot::borrow(const std::string& name, DType dtype, Shape shape, Fill fill) {
+  header_.arrays[name] = {label_of(dtype), std::move(shape)};
+  borrowed_[name] = std::move(fill);
+}
+
+std::span<const std::byte> Snapshot::bytes_of(const std::string& name,
+                                              std::vector<std::byte>& room) const {
+  const Array& array = header_.arrays.at(name);
+  if (array.bytes == 0 || !borrowed_.contains(name))
+    return {data_->data() + array.offset, array.bytes};
+  room.resize(array.bytes);
+  borrowed_.at(name)(room);
+  return room;
+}
+
 void Snapshot::take(ThreadPool* pool) {
   header_.lay_out();
   const std::size_t bytes = header_.data_bytes();
   data_ = std::make_unique<kernels::cpu::Pages>(bytes);
   // Getting new pages takes longer than filling them, and needs no order.
-  if (pool != nullptr && pool->size() > 1) {
+  if (pool != nullptr && pool->size() > 1 && borrowed_.empty()) {
     pool->run(bytes / kStretchBytes, [this](std::size_t stretch) {
       std::byte* const first = data_->data() + stretch * kStretchBytes;
       for (std::size_t at = 0; at < kStretchBytes; at += kPageBytes) first[at] = {};
@@ -95,9 +110,9 @@ void Snapshot::take(ThreadPool* pool) {
 
 std::string Snapshot::seal() {
   std::map<std::string, std::string> checksums;
-  for (const auto& [name, array] : header_.arrays) {
-    checksums[name] = checksum_of({data_->data() + array.offset, array.bytes});
-  }
+  std::vector<std::byte> room;
+  for (const auto& [name, array] : header_.arrays)
+    checksums[name] = checksum_of(bytes_of(name, room));
   header_.metadata = {{"atoll_checksum", std::string(kDigits, '0')},
                       {"atoll_checksums", json(checksums).dump()},
                       {"atoll_format", kFormat},
@@ -110,7 +125,13 @@ std::string Snapshot::seal() {
 
 void Snapshot::write(net::Files::Output& output) const {
   output.append(std::as_bytes(std::span{encoded_}));
-  output.append({data_->data(), header_.data_bytes()});
+  if (borrowed_.empty()) return output.append({data_->data(), header_.data_bytes()});
+  std::map<std::uint64_t, std::string> in_order;
+  for (const auto& [name, array] : header_.arrays) {
+    if (array.bytes > 0) in_order[array.offset] = name;
+  }
+  std::vector<std::byte> room;
+  for (const auto& [offset, name] : in_order) output.append(bytes_of(name, room));
 }
 
 Reader::Reader(net::Files& files, std::string path) : path_(std::move(path)) {

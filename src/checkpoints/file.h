@@ -50,7 +50,11 @@ class Snapshot {
 
   void add(const std::string& name, DType dtype, Shape shape, Fill fill);
   void add(const std::string& name, const TensorView& view);
-  /// Calls each `fill`, after which it needs nothing of the caller's. The pool may be null.
+  /// For an array that stays as it is elsewhere. seal() and write() each call `fill`, and hold only
+  /// one such array at a time.
+  void borrow(const std::string& name, DType dtype, Shape shape, Fill fill);
+  /// Calls each `fill` of add(), after which it needs nothing of the caller's. The pool may be
+  /// null.
   void take(ThreadPool* pool);
 
   /// The rest is for any thread, after take(). This gives the checksum of all of it.
@@ -60,8 +64,11 @@ class Snapshot {
   Manifest manifest;
 
  private:
+  std::span<const std::byte> bytes_of(const std::string& name, std::vector<std::byte>& room) const;
+
   Header header_;
   std::map<std::string, Fill> fills_;
+  std::map<std::string, Fill> borrowed_;
   std::unique_ptr<kernels::cpu::Pages> data_;
   std::string encoded_;
 };

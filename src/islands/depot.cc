@@ -61,9 +61,6 @@ Answer perform(kernels::Replica& part, Compression codec, const Request& request
       return {.payload = room.first(request.count)};
     case Op::write_state:
       return part.write_state(request.at, request.payload), Answer{};
-    case Op::read_feedback:
-      part.read_feedback(request.at, room.first(request.count));
-      return {.payload = room.first(request.count)};
     case Op::write_feedback:
       return part.write_feedback(request.at, request.payload), Answer{};
     case Op::settle_feedback:
@@ -103,6 +100,7 @@ Depot::Depot(const Atlas& atlas, const Intercom& intercom)
 void Depot::clear() {
   const std::lock_guard lock(mutex_);
   parts_.clear();
+  copies_.clear();
   mirror_.reset();
 }
 
@@ -113,6 +111,10 @@ Answer Depot::handle(const Request& request, std::span<std::byte> room) {
   if (op == Op::read_mirror) return {.payload = {mirror_->data() + request.at, request.count}};
   if (op == Op::write_mirror)
     return copy_bytes(mirror_->data() + request.at, request.payload), Answer{};
+  if (op == Op::make_copy) return make_copy(request.at != 0), Answer{};
+  if (op == Op::read_copy)
+    return {.payload = {copies_.at(request.of).data() + request.at, request.count}};
+  if (op == Op::drop_copy) return copies_.clear(), Answer{};
   if (op > Op::divide)
     return perform(*parts_.at(request.of), spreads_[0].layout.codec(), request, room);
   divide(static_cast<Compression>(request.at), value_in<kernels::Division>(request.payload));
@@ -144,6 +146,15 @@ void Depot::divide(Compression codec, const kernels::Division& division) {
                                            codec, pool_, kernels::Residence::automatic,
                                            {.freezes = division.freezes, .origin = first}));
     spreads_.push_back(std::move(spread));
+  }
+}
+
+void Depot::make_copy(bool with_feedback) {
+  for (const auto& part : parts_) {
+    const std::size_t bytes = part->state_bytes();
+    std::byte* const copy = copies_.emplace_back(bytes + bytes / 2).data();
+    part->read_state(0, {copy, bytes});
+    if (with_feedback) part->read_feedback(0, {copy + bytes, bytes / 2});
   }
 }
 

@@ -42,6 +42,7 @@ class Depot {
 
  private:
   void divide(Compression codec, const kernels::Division& division);
+  void make_copy(bool with_feedback);
   Answer move(const Request& request, std::span<std::byte> room);
   void read_shared(const Atlas::Entry& entry, std::size_t index, std::size_t count, std::byte* to);
 
@@ -54,6 +55,7 @@ class Depot {
   ThreadPool pool_;
   std::optional<kernels::cpu::Pages> mirror_;  // At the atlas's addresses, so mostly untouched.
   std::vector<std::unique_ptr<kernels::Replica>> parts_;
+  std::deque<kernels::cpu::Pages> copies_;
   std::vector<float> values_;
 };
 

@@ -481,7 +481,9 @@ Note Rank::standing(bool afresh) {
   return said;
 }
 
+// The peer's writer reads from the ranks, so they stay until it is done.
 void Rank::save_ranks(bool last) {
+  if (last) peer_->saver_.await_writer();
   if (const auto at = peer_->saver_.take_news())
     command(Order::save, Note::array({pack(*at), last}));
 }

@@ -14,6 +14,10 @@ enum class Op : std::uint8_t {
   // These are about addresses.
   read_mirror,
   write_mirror,
+  // These are about a copy of the parts' state and feedback, for a checkpoint.
+  make_copy,
+  read_copy,
+  drop_copy,
   // This is for the whole model, and those after it are a Replica's, on its part of a fragment.
   divide,
   capture,
@@ -35,7 +39,6 @@ enum class Op : std::uint8_t {
   read_state,
   write_state,
   settle_feedback,
-  read_feedback,
   write_feedback,
   // Of Shards, about the asked rank's own.
   read_own,

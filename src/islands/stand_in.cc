@@ -1,11 +1,17 @@
 #include "islands/stand_in.h"
 
 #include "base/bytes.h"
+#include "base/log.h"
 #include "kernels/sparse.h"
 
 namespace libatoll::islands {
+namespace {
 
 using kernels::Landing;
+
+std::size_t bytes_to(std::size_t block) { return block * kernels::kBlock * sizeof(float); }
+
+}  // namespace
 
 // While a fragment is frozen, the calls of its round may come from another thread. Those touch
 // nothing but the intercom.
@@ -85,24 +91,23 @@ class StandIn::Replica final : public kernels::Replica {
     return 2 * bytes_to(model_.spreads_.back().blocks.back());
   }
   void read_state(std::size_t offset, std::span<std::byte> to) override {
-    read(Op::read_state, offset, to);
+    model_.read(Op::read_state, offset, to);
   }
   void write_state(std::size_t offset, Bytes from) override {
-    write(Op::write_state, offset, from);
+    model_.write(Op::write_state, offset, from);
   }
 
   void settle_feedback(bool counted) override {
     intercom_.call_all(request(Op::settle_feedback, selected(), counted ? 1 : 0));
   }
-  void read_feedback(std::size_t offset, std::span<std::byte> to) override {
-    read(Op::read_feedback, offset, to);
+  void read_feedback(std::size_t /*offset*/, std::span<std::byte> /*to*/) override {
+    throw std::logic_error("an island's feedback is read from a copy of its state");
   }
   void write_feedback(std::size_t offset, Bytes from) override {
-    write(Op::write_feedback, offset, from);
+    model_.write(Op::write_feedback, offset, from);
   }
 
  private:
-  static std::size_t bytes_to(std::size_t block) { return block * kernels::kBlock * sizeof(float); }
   std::size_t fragments() const { return model_.spreads_.size(); }
   std::size_t selected() const { return model_.selected_; }
   const Spread& spread() const { return model_.spreads_[selected()]; }
@@ -128,40 +133,6 @@ class StandIn::Replica final : public kernels::Replica {
   void write_all(Op op, std::uint64_t at = 0) {
     model_.note_writing(0, fragments());
     sum(op, at);
-  }
-
-  void read(Op op, std::size_t offset, std::span<std::byte> to) {
-    for_each_holder(offset, to, [&](auto rank, auto fragment, auto at, auto piece) {
-      intercom_.ask(rank, request(op, fragment, at, piece.size()), piece);
-    });
-    intercom_.settle();
-  }
-  void write(Op op, std::size_t offset, Bytes from) {
-    for_each_holder(offset, from, [&](auto rank, auto fragment, auto at, auto piece) {
-      intercom_.ask(rank, request(op, fragment, at, piece.size(), piece));
-    });
-  }
-
-  // Calls visit(rank, fragment, offset in that part's state, some of the bytes).
-  template <class Span, class Visit>
-  void for_each_holder(std::size_t offset, Span bytes, Visit visit) {
-    if (offset > state_bytes() || bytes.size() > state_bytes() - offset)
-      throw std::invalid_argument("the range lies outside the replica's state");
-    for (std::size_t fragment = 0; fragment < fragments(); ++fragment) {
-      const std::vector<std::size_t>& blocks = model_.spreads_[fragment].blocks;
-      for (std::size_t rank = 0; rank < intercom_.size(); ++rank) {
-        const std::size_t half = bytes_to(blocks[rank + 1] - blocks[rank]);
-        for (const std::size_t array : {0, 1}) {
-          const std::size_t start = array * state_bytes() / 2 + bytes_to(blocks[rank]);
-          const std::size_t from = std::max(offset, start);
-          const std::size_t to = std::min(offset + bytes.size(), start + half);
-          if (from >= to) continue;
-          for_each_piece(bytes.subspan(from - offset, to - from), [&](std::size_t at, Span piece) {
-            visit(rank, fragment, array * half + from - start + at, piece);
-          });
-        }
-      }
-    }
   }
 
   StandIn& model_;
@@ -193,6 +164,52 @@ std::unique_ptr<kernels::Replica> StandIn::make_replica(Compression codec,
                              std::as_bytes(std::span{&division, 1})));
   mirrors_.assign(division.fragments, Mirror::stale);
   return std::make_unique<Replica>(*this);
+}
+
+StandIn::ReadCopy StandIn::copy_state(bool with_feedback) {
+  intercom_.call_all(request(Op::make_copy, 0, with_feedback ? 1 : 0));
+  const std::shared_ptr<StandIn> lease(this, [](StandIn* self) {
+    try {
+      self->intercom_.call_all(request(Op::drop_copy));
+    } catch (const std::exception& error) {
+      log::debug("{}", error.what());
+    }
+  });
+  return std::bind_front(&StandIn::read, lease, Op::read_copy);
+}
+
+// Calls visit(rank, fragment, offset in that part's arrays, some of the bytes). The arrays are the
+// shared model, the momentum and, in a copy, the feedback.
+template <class Span, class Visit>
+void StandIn::for_each_holder(std::size_t offset, Span bytes, Visit visit) const {
+  for (std::size_t fragment = 0; fragment < spreads_.size(); ++fragment) {
+    const std::vector<std::size_t>& blocks = spreads_[fragment].blocks;
+    for (std::size_t rank = 0; rank < intercom_.size(); ++rank) {
+      const std::size_t length = bytes_to(blocks[rank + 1] - blocks[rank]);
+      for (const std::size_t array : {0, 1, 2}) {
+        const std::size_t start = bytes_to(array * spreads_.back().blocks.back() + blocks[rank]);
+        const std::size_t from = std::max(offset, start);
+        const std::size_t to = std::min(offset + bytes.size(), start + length);
+        if (from >= to) continue;
+        for_each_piece(bytes.subspan(from - offset, to - from), [&](std::size_t at, Span piece) {
+          visit(rank, fragment, array * length + from - start + at, piece);
+        });
+      }
+    }
+  }
+}
+
+void StandIn::read(Op op, std::size_t offset, std::span<std::byte> to) const {
+  for_each_holder(offset, to, [&](auto rank, auto fragment, auto at, auto piece) {
+    intercom_.ask(rank, request(op, fragment, at, piece.size()), piece);
+  });
+  intercom_.settle();
+}
+
+void StandIn::write(Op op, std::size_t offset, Bytes from) const {
+  for_each_holder(offset, from, [&](auto rank, auto fragment, auto at, auto piece) {
+    intercom_.ask(rank, request(op, fragment, at, piece.size(), piece));
+  });
 }
 
 void StandIn::locate() {

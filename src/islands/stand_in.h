@@ -32,11 +32,16 @@ class StandIn final : public kernels::Elsewhere {
   void copy(std::byte* to, const std::byte* from, std::size_t bytes) override;
   std::unique_ptr<kernels::Replica> make_replica(Compression codec,
                                                  const kernels::Division& division) override;
+  ReadCopy copy_state(bool with_feedback) override;
 
  private:
   class Replica;
   enum class Mirror : std::uint8_t { stale, fresh, ahead };
 
+  template <class Span, class Visit>
+  void for_each_holder(std::size_t offset, Span bytes, Visit visit) const;
+  void read(Op op, std::size_t offset, std::span<std::byte> to) const;
+  void write(Op op, std::size_t offset, Bytes from) const;
   void locate();
   void written();
   /// These take the fragments from `first` to `end`.

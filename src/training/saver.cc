@@ -13,6 +13,7 @@
 #include "base/thread.h"
 #include "group/session.h"
 #include "kernels/codec.h"
+#include "kernels/elsewhere.h"
 #include "net/real/real_files.h"
 #include "training/handover.h"
 #include "training/shared_model.h"
@@ -228,12 +229,32 @@ void restore_feedback(Folder& folder, const Key& limit, SharedModel& model) {
   }
 }
 
-Snapshot feedback_of(SharedModel& model, const Standing& at, ThreadPool& pool) {
+// Adds a float32 array to a snapshot, from an offset in the state, which the feedback follows.
+using AddState = std::function<void(Snapshot&, const std::string&, const Shape&, std::size_t)>;
+
+// An island's ranks each copy their own share, so that no process holds the whole.
+AddState state_source(SharedModel& model, bool with_feedback) {
+  const std::vector<TensorView> trained = model.tensors().with(Role::trained);
+  if (kernels::Elsewhere* island = trained.empty() ? nullptr : trained[0].place.elsewhere) {
+    return [read = island->copy_state(with_feedback)](Snapshot& to, auto& name, auto& shape,
+                                                      auto offset) {
+      to.borrow(name, DType::float32, shape, std::bind_front(read, offset));
+    };
+  }
+  return [&replica = model.replica()](Snapshot& to, auto& name, auto& shape, auto offset) {
+    to.add(name, DType::float32, shape, [&replica, offset](std::span<std::byte> bytes) {
+      const std::size_t end = replica.state_bytes();
+      offset < end ? replica.read_state(offset, bytes) : replica.read_feedback(offset - end, bytes);
+    });
+  };
+}
+
+Snapshot feedback_of(SharedModel& model, const AddState& add, const Standing& at,
+                     ThreadPool& pool) {
   Snapshot snapshot;
   snapshot.manifest.at = at;
   for_each_trained_array(model, [&](const std::string& name, const Shape& shape, auto offset) {
-    snapshot.add(kFeedbackPrefix + name, DType::float32, shape,
-                 std::bind_front(&kernels::Replica::read_feedback, &model.replica(), offset));
+    add(snapshot, kFeedbackPrefix + name, shape, model.replica().state_bytes() + offset);
   });
   snapshot.take(&pool);
   return snapshot;
@@ -392,16 +413,16 @@ bool Saver::due() const {
 
 void Saver::save(const Standing& at, SharedModel& model, bool last) {
   save(at, last, [&](Batch& batch) {
+    const AddState add = state_source(model, has_feedback_);
     if (has_feedback_) {
       batch.emplace_back(Folder::name_of(Key::of(at), folder_->part_for(kFeedbackObject)),
-                         feedback_of(model, at, session_.pool()));
+                         feedback_of(model, add, at, session_.pool()));
     }
     Snapshot shared;
     shared.manifest = {
         .at = at, .strategy = "DiLoCo", .fingerprint = model.replica().fingerprint()};
     for_each_state_array(model, [&](const std::string& name, const Shape& shape, auto offset) {
-      shared.add(name, DType::float32, shape,
-                 std::bind_front(&kernels::Replica::read_state, &model.replica(), offset));
+      add(shared, name, shape, offset);
     });
     for_each_shared_buffer(model,
                            [&](const auto& name, const auto& view) { shared.add(name, view); });

@@ -56,6 +56,7 @@ class Saver {
   /// For an island, whose ranks each save their own tracked objects when its peer has saved.
   void save_own(const coordinator::Standing& at, bool last);
   std::optional<coordinator::Standing> take_news() { return std::exchange(news_, {}); }
+  void await_writer();
   bool has_loaded() const { return loaded_.has_value(); }
   /// The loop's pass is over. If it saved, the tracked objects are saved again as they are now.
   /// Those that the loop updates after its optimizer, such as a moving average, were a step behind.
@@ -76,7 +77,6 @@ class Saver {
                   std::uint64_t frozen, const std::function<void()>& locate);
   void start(Batch batch, const coordinator::Standing& at, bool last);
   void write(Batch& batch, const coordinator::Standing& at, const std::vector<std::string>& parts);
-  void await_writer();
 
   Session& session_;
   CheckpointOptions options_;
