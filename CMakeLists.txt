@@ -12,9 +12,9 @@ include(cmake/modules.cmake)
 add_library(atoll STATIC)
 add_library(atoll::atoll ALIAS atoll)
 target_compile_features(atoll PUBLIC cxx_std_20)
-target_include_directories(atoll PUBLIC include PRIVATE src)
+target_include_directories(atoll PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> PRIVATE src)
 target_compile_definitions(atoll PRIVATE ATOLL_VERSION="${PROJECT_VERSION}")
-target_link_libraries(atoll PRIVATE atoll_dependencies)
+target_link_libraries(atoll PRIVATE $<BUILD_INTERFACE:atoll_dependencies>)
 
 add_subdirectory(src/base)
 add_subdirectory(src/kernels)
@@ -42,6 +42,8 @@ endforeach()
 # The kernel's own TCP header clashes with the C library's.
 set_source_files_properties(src/net/real/tcp_socket.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 set_target_properties(atoll PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+
+include(cmake/install.cmake)
 
 if(ATOLL_PYTHON)
   add_subdirectory(python)

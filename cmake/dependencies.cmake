@@ -46,6 +46,6 @@ add_library(atoll_dependencies INTERFACE)
 target_include_directories(atoll_dependencies SYSTEM INTERFACE
   ${ASIO_INCLUDE_DIR} ${XXHASH_INCLUDE_DIR} ${CLI11_INCLUDE_DIR})
 target_compile_definitions(atoll_dependencies INTERFACE XXH_INLINE_ALL)
-target_link_libraries(atoll_dependencies INTERFACE
-  hwy::hwy OpenSSL::SSL fmt::fmt spdlog::spdlog nlohmann_json::nlohmann_json Threads::Threads
-  ${CMAKE_DL_LIBS})
+# What a program that uses the installed library links too. atollConfig.cmake finds them.
+set(atoll_libraries hwy::hwy OpenSSL::SSL fmt::fmt spdlog::spdlog Threads::Threads ${CMAKE_DL_LIBS})
+target_link_libraries(atoll_dependencies INTERFACE ${atoll_libraries} nlohmann_json::nlohmann_json)

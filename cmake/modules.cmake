@@ -1,3 +1,5 @@
+set(ATOLL_MODULES atoll_cuda atoll_nccl atoll_openmpi atoll_mpich atoll_gloo CACHE INTERNAL "")
+
 # A module that the core loads from beside itself.
 function(atoll_add_module name)
   add_library(${name} MODULE ${ARGN})
@@ -17,7 +19,7 @@ function(atoll_put_modules_beside target)
   if(NOT directory)
     get_target_property(directory ${target} BINARY_DIR)
   endif()
-  foreach(module atoll_cuda atoll_nccl atoll_openmpi atoll_mpich atoll_gloo)
+  foreach(module IN LISTS ATOLL_MODULES)
     if(TARGET ${module})
       add_custom_target(${target}_${module}
         COMMAND ${CMAKE_COMMAND} -E copy_if_different $<TARGET_FILE:${module}> ${directory}/

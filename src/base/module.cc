@@ -5,6 +5,7 @@
 #include <link.h>
 
 #include <filesystem>
+#include <vector>
 
 #include "atoll/error.h"
 
@@ -27,7 +28,11 @@ std::filesystem::path find_module(const char* file) {
   const fs::path own = own_file();
   fs::path beside = own.parent_path() / file;
   std::error_code ignored;
-  if (!own.string().ends_with("/bin/atoll") || fs::exists(beside, ignored)) return beside;
+  if (fs::exists(beside, ignored)) return beside;
+  const bool is_the_program = own.string().ends_with("/bin/atoll");
+  const fs::path folder = is_the_program ? own.parent_path() / "../lib/atoll" : installed_folder();
+  if (!folder.empty() && fs::exists(folder / file, ignored)) return folder / file;
+  if (!is_the_program) return beside;
   for (const auto& python : fs::directory_iterator(own.parent_path() / "../lib", ignored)) {
     for (const char* package : {"site-packages/atoll", "dist-packages/atoll"}) {
       if (fs::exists(python.path() / package / file, ignored))
@@ -38,6 +43,25 @@ std::filesystem::path find_module(const char* file) {
 }
 
 }  // namespace
+
+std::filesystem::path installed_folder() {
+  Dl_info info{};
+  void* map = nullptr;
+  Dl_serinfo size{};
+  // In glibc, an object's link map is its handle.
+  if (dladdr1(reinterpret_cast<void*>(&own_file), &info, &map, RTLD_DL_LINKMAP) == 0 ||
+      dlinfo(map, RTLD_DI_SERINFOSIZE, &size) != 0) {
+    return {};
+  }
+  std::vector<Dl_serinfo> room(size.dls_size / sizeof(Dl_serinfo) + 1, size);
+  if (dlinfo(map, RTLD_DI_SERINFO, room.data()) != 0) return {};
+  const Dl_serpath* const folders = room[0].dls_serpath;
+  for (unsigned i = 0; i < size.dls_cnt; ++i) {
+    const std::string_view folder = folders[i].dls_name;
+    if (folder.starts_with('/') && folder.ends_with("/lib/atoll")) return folder;
+  }
+  return {};
+}
 
 const void* open_module(const char* file, const char* entry, std::string_view advice,
                         Binding binding) {

@@ -11,6 +11,4 @@ target_link_libraries(atoll_program PRIVATE atoll atoll_dependencies PkgConfig::
 
 if(SKBUILD)
   install(TARGETS atoll_program DESTINATION ${SKBUILD_SCRIPTS_DIR})
-else()
-  install(TARGETS atoll_program)
 endif()

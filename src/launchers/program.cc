@@ -8,6 +8,7 @@
 #include <sstream>
 
 #include "atoll/error.h"
+#include "base/module.h"
 #include "launchers/job.h"
 
 namespace libatoll::launchers {
@@ -35,6 +36,9 @@ std::string find_atoll_program() {
     return path.is_absolute() && ::stat(path.c_str(), &status) == 0 && S_ISREG(status.st_mode) &&
            ::access(path.c_str(), X_OK) == 0;
   };
+
+  const fs::path installed = installed_folder().parent_path().parent_path() / "bin" / "atoll";
+  if (is_program(installed)) return installed;
 
   // The Python package is in PREFIX/lib/pythonX.Y/site-packages/atoll, or with `pip --target` in
   // PREFIX/atoll. These are guesses, so a file that a stranger put there is passed over.
