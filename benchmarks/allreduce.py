@@ -87,6 +87,14 @@ def main() -> None:
             ("NumPy, new", True, False, group.allreduce, lambda x: gloo_array(x.copy())),
         ]
         cases = cases if device == "cpu" else cases[:2]
+        if device == "cpu":
+            ours_too = dist.new_group(backend="atoll")
+
+            def through_backend(x: Any) -> Any:
+                dist.all_reduce(x, group=ours_too)
+                return x
+
+            cases.append(("torch.distributed", False, True, through_backend, gloo_tensor))
         rows = []
         for size in sizes:
             for case, numpy, in_place, ours, gloo in cases:

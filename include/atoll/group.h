@@ -49,7 +49,9 @@ struct ConnectOptions {
 /// Every peer calls the same collectives in the same order, and they run in that order, blocking or
 /// not. If their arguments differ, all throw Mismatch and the group stays usable. If a peer is
 /// lost, the call throws PeerLost and its output is undefined. Results have the same bits on every
-/// peer. Messages go their own way beside the collectives.
+/// peer. Messages go their own way beside the collectives, and any thread may send and receive.
+///
+/// A blocking call borrows its arrays until it returns, and an async one until its handle is done.
 class Group {
  public:
   explicit Group(std::shared_ptr<Session> session, std::shared_ptr<Team> team = nullptr);
@@ -160,6 +162,9 @@ class Group {
   /// were lost. It cannot heal, run an atomic block or train by itself.
   std::optional<Group> split(std::optional<std::int64_t> color, std::int64_t key = 0,
                              const CallOptions& options = {});
+  /// The subgroup of these ranks, in this order. Only they call it, with one `label`, which tells
+  /// it from others of the same members. It waits for none of them.
+  Group subgroup(std::span<const int> ranks, std::string_view label = {});
 
   /// A collective, which opens a window (atoll/window.h) for arrays like `x`. Its buffers start as
   /// copies of `x`, or as `zero`. A topology that varies stands for its mean over a period.

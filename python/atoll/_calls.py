@@ -54,11 +54,12 @@ class Handle(Generic[T]):
 class Operands:
     """An array, or nested lists and dicts of them, as dense arrays."""
 
-    __slots__ = ("dense", "form", "frameworks", "leaves", "made", "rows", "tree")
+    __slots__ = ("dense", "form", "frameworks", "leaves", "made", "offered", "rows", "tree")
 
     def __init__(self, x: Any) -> None:
         self.tree = x
         self.made: list[Any] | None = None
+        self.offered: Sequence[Any] = ()
         if is_branch(x):
             self.form, self.leaves = unfold(x)
             self.frameworks = [framework_of(leaf) for leaf in self.leaves]
@@ -85,6 +86,10 @@ class Operands:
             self.frameworks[index].empty(dense, shapes[index] if shapes else None)
             for index, dense in enumerate(self.dense)
         ]
+        for index, array in enumerate(self.offered):
+            made = self.made[index]
+            if array is not None and (array.shape, array.dtype) == (made.shape, made.dtype):
+                self.made[index] = array
         return self.export(self.made)
 
     def allocator(self, lane: Lane | None) -> Callable[..., tuple[list[Any], int]]:
@@ -250,8 +255,11 @@ class Calls:
         op: str = "sum",
         splits: Sequence[int] | None = None,
         neighbors: Neighbors | None = None,
+        into: Sequence[Any] = (),
     ) -> Any:
+        """Each of `into` is None, or a dense array that takes its result if that is like it."""
         inputs = Operands(x)
+        inputs.offered = into
         lane = inputs.lane(background)
         result = inputs.result
         if splits is not None:

@@ -20,16 +20,23 @@ def to_mix(
         neighbors = _of_topology(topology, step, "src_weights")
     else:
         _refuse_both(topology, step, "self_weight, src_weights and dst_weights")
-        taken = _edges(sources)
-        if not isinstance(sources, Mapping):
-            share = 1 / (len(taken) + 1) if own is None else (1 - float(own)) / max(len(taken), 1)
-            taken = [(rank, share) for rank, _ in taken]
-        given = _edges([rank for rank, _ in taken] if destinations is None else destinations)
-        rest = 1 - sum(weight for _, weight in taken)
-        neighbors = Neighbors.given(rest if own is None else float(own), taken, given)
+        neighbors = Neighbors.given(*given_weights(own, sources, destinations))
     if two_level:
         neighbors.two_level = True
     return neighbors
+
+
+def given_weights(
+    own: float | None, sources: Weights | None, destinations: Weights | None
+) -> tuple[float, list[tuple[int, float]], list[tuple[int, float]]]:
+    """With their defaults filled in."""
+    taken = _edges(sources)
+    if not isinstance(sources, Mapping):
+        share = 1 / (len(taken) + 1) if own is None else (1 - float(own)) / max(len(taken), 1)
+        taken = [(rank, share) for rank, _ in taken]
+    given = _edges([rank for rank, _ in taken] if destinations is None else destinations)
+    rest = 1 - sum(weight for _, weight in taken)
+    return rest if own is None else float(own), taken, given
 
 
 def to_gather(

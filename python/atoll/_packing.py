@@ -136,6 +136,11 @@ class Unpacker:
         ]
         return [framework_of(tensor).export(tensor) for tensor in self._arrays], 0
 
+    @property
+    def arrays(self) -> list[Any]:
+        """The room that was made, for a caller that fills it itself."""
+        return self._arrays
+
     def result(self) -> Any:
         try:
             return self._tree(json.loads(self._form))

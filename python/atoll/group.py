@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, TypeVar
 
-from atoll import _core
+from atoll import _core, _objects
 from atoll._calls import Calls, Handle
 from atoll._core import Kind
 from atoll._neighbors import Weights, to_gather, to_mix
@@ -125,6 +125,15 @@ class Group:
         rows came from each rank. With no `splits`, shares are as in `reduce_scatter`.
         """
         return self._calls.reshaping(Kind.alltoall, False, options, x, "sum", splits)
+
+    def broadcast_object(self, obj: Any, root: int = 0, *, timeout: float | None = None) -> Any:
+        """Gives the root's `obj`: arrays, tensors, numbers, text, bytes and None, in dicts, lists,
+        tuples and sets. Nothing is pickled, so any other class is a TypeError."""
+        return _objects.broadcast(self, obj, root, timeout)
+
+    def allgather_object(self, obj: Any, *, timeout: float | None = None) -> list[Any]:
+        """Gives every peer's `obj`, by rank. It takes what `broadcast_object` does."""
+        return _objects.allgather(self, obj, timeout)
 
     def barrier(self, *, timeout: float | None = None) -> None:
         """Returns once every peer has called it."""
@@ -268,6 +277,11 @@ class Group:
         color = None if color is None else operator.index(color)
         core = self._core.split(color, operator.index(key), timeout)
         return None if core is None else Group(core, self)
+
+    def subgroup(self, ranks: Iterable[int], label: str = "") -> Group:
+        """The subgroup of these ranks, in this order. Only they call it, with one `label`, which
+        tells it from others of the same members. It waits for none of them."""
+        return Group(self._core.subgroup([operator.index(rank) for rank in ranks], label), self)
 
     def window(
         self, x: T, topology: Topology, zero: bool = False, *, timeout: float | None = None

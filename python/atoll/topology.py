@@ -5,6 +5,8 @@
 The built-in ones fit any number of peers, and keep the peers' mean at every step.
 """
 
+import functools
+import math
 import operator
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -21,6 +23,7 @@ __all__ = [
     "from_matrix",
     "from_networkx",
     "full",
+    "inner_outer",
     "mesh",
     "one_peer",
     "ring",
@@ -100,6 +103,27 @@ def exponential(*, one_peer: bool = False) -> Topology:
 def one_peer() -> Topology:
     """At most one partner a step, and the exact mean after a period, for any number of peers."""
     return Topology("one_peer")
+
+
+def inner_outer(hosts: int, per_host: int) -> Topology:
+    """For so many hosts, each with `per_host` ranks in a row. At each step one peer of each host,
+    in turn, takes half from another host, and the rest take half from each other."""
+    if min(_whole("hosts", hosts), _whole("per_host", per_host)) < 2 or per_host == 2:
+        raise ValueError("inner_outer needs at least 2 hosts, with at least 3 peers each")
+    outer, inner = (hosts - 1).bit_length(), (per_host - 2).bit_length()
+    turns = math.lcm(outer, inner)
+    return from_function(functools.partial(_inner_outer, hosts, per_host), per_host * turns)
+
+
+def _inner_outer(hosts: int, per_host: int, n: int, step: int) -> NDArray[np.float64]:
+    if n != hosts * per_host:
+        raise ValueError(f"inner_outer({hosts}, {per_host}) does not fit {n} peers")
+    turn, out = divmod(step, per_host)
+    sources = np.arange(n).reshape(hosts, per_host)
+    rest = np.arange(per_host) != out
+    sources[:, out] = np.roll(sources[:, out], 2 ** (turn % (hosts - 1).bit_length()))
+    sources[:, rest] = np.roll(sources[:, rest], 2 ** (turn % (per_host - 2).bit_length()), 1)
+    return (np.eye(n) + np.eye(n)[sources.ravel()]) / 2
 
 
 def mesh() -> Topology:

@@ -133,6 +133,12 @@ void bind_group(nb::module_& module) {
           },
           "color"_a.none(), "key"_a, "timeout"_a.none(), Unlocked())
       .def(
+          "subgroup",
+          [](Group& group, const std::vector<int>& ranks, const std::string& label) {
+            return group.subgroup(ranks, label);
+          },
+          "ranks"_a, "label"_a, Unlocked())
+      .def(
           "atomic",
           [](Group& group, const nb::callable& block) { group.atomic([&] { run_block(block); }); },
           "block"_a, Unlocked())

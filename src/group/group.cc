@@ -127,6 +127,26 @@ std::optional<Group> Group::split(std::optional<std::int64_t> color, std::int64_
   return Group(session_, session_->make_team(id, std::move(members)));
 }
 
+Group Group::subgroup(std::span<const int> ranks, std::string_view label) {
+  require_open();
+  session_->require_owner();
+  const Session::Turn turn(*session_);
+  const std::vector<coordinator::PeerId>& all = team_->members();
+  std::vector<coordinator::PeerId> members;
+  for (const int chosen : ranks) {
+    if (chosen < 0 || chosen >= std::ssize(all) || std::ranges::count(ranks, chosen) > 1) {
+      throw std::invalid_argument(fmt::format(
+          "a subgroup takes ranks from 0 to {}, each once, and got {}", all.size() - 1, chosen));
+    }
+    members.push_back(all[chosen]);
+  }
+  if (std::ranges::count(ranks, rank()) == 0)
+    throw std::invalid_argument(fmt::format("rank {} is not among the subgroup's ranks", rank()));
+  const std::uint64_t seed = hash(std::as_bytes(std::span{label}));
+  const std::uint64_t id = hash(std::as_bytes(std::span{members}), seed) | 1;
+  return Group(session_, session_->make_team(id, std::move(members)));
+}
+
 bool Group::in_atomic() const { return session_->block.thread == std::this_thread::get_id(); }
 
 void Group::on_commit(std::function<void()> action) {

@@ -73,10 +73,10 @@ class Handover:
                 if not any(isinstance(leaf, Unpackable) for _, leaf in flatten(other[key])):
                     own[key] = other[key]
         optimizer.load_state_dict({**theirs, "param_groups": groups})
-        _match_layouts(optimizer)
+        match_layouts(optimizer)
 
 
-def _match_layouts(optimizer: Optimizer) -> None:
+def match_layouts(optimizer: Optimizer) -> None:
     """A fused step walks a parameter and its moments in the order of their memory."""
     for parameter, state in optimizer.state.items():
         if not isinstance(parameter, torch.Tensor) or parameter.is_contiguous():

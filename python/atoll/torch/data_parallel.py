@@ -24,6 +24,7 @@ from atoll.torch._loop import TorchRun, listed
 from atoll.torch._scalers import Scalers
 from atoll.torch._state import ModelState
 from atoll.torch._tensors import side_stream
+from atoll.torch.functional import in_a_graph
 
 _queue_callback = torch.autograd.Variable._execution_engine.queue_callback
 
@@ -76,6 +77,7 @@ class DataParallel(TorchRun):
         self._handover = self._make_handover()
         self._syncing = True
         self._pass = -1  # The backward pass whose end is awaited.
+        self._holding = False
         self._unsynced = False
         self._fresh: set[Optimizer] = set()  # Those that have not stepped since the last mean.
         self._steps = dict.fromkeys(self._optimizers, 0)
@@ -139,9 +141,12 @@ class DataParallel(TorchRun):
             return
         if (running := torch._C._current_graph_task_id()) != self._pass:
             self._pass = running
+            self._holding = in_a_graph()
             _queue_callback(self._end_of_pass)
             self._open_step()
-        self._gradients.give(index, computed=True)
+        # The pass's own collectives cannot come between the buckets of a round.
+        if not self._holding:
+            self._gradients.give(index, computed=True)
 
     def _open_step(self) -> None:
         if not self._gradients.given and self._state.has_buffers:
