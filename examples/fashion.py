@@ -1,4 +1,4 @@
-"""What the JAX and MXNet examples share: Fashion-MNIST, their options, and trouble to rehearse."""
+"""What the JAX, Keras and MXNet examples share: Fashion-MNIST, options and trouble to rehearse."""
 
 import argparse
 import gzip

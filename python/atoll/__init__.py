@@ -14,8 +14,10 @@ from atoll.run import Round
 from atoll.window import Window
 
 if TYPE_CHECKING:
+    from atoll import keras as keras
     from atoll import lightning as lightning
     from atoll import mxnet as mxnet
+    from atoll import tensorflow as tensorflow
     from atoll import torch as torch
     from atoll import transformers as transformers
 
@@ -42,7 +44,7 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     # These are slow to import, and PyTorch may not be installed.
-    if name in ("lightning", "mxnet", "torch", "transformers"):
+    if name in ("keras", "lightning", "mxnet", "tensorflow", "torch", "transformers"):
         return importlib.import_module(f"atoll.{name}")
     if name == "__version__":
         return importlib.import_module("importlib.metadata").version("atoll")

@@ -178,6 +178,9 @@ class Adapter(NamedTuple):
 # By the label that its arrays have in a message. All but PyTorch's are Hosted.
 ADAPTERS = {
     "tensor": Adapter("torch", ("Tensor",), "atoll.torch._tensors", "TORCH"),
+    "tensorflow": Adapter(
+        "tensorflow", ("__internal__.types.Tensor",), "atoll.tensorflow._tensors", "TENSORFLOW"
+    ),
     "jax": Adapter("jax", ("Array", "core.Tracer"), "atoll._jax", "JAX"),
     "mxnet": Adapter("mxnet", ("nd.NDArray",), "atoll.mxnet._arrays", "MXNET"),
 }

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
+from sys import modules
 from typing import Any, Generic, TypeVar
 
 from atoll import _core, _messages
 from atoll._arrays import Framework, Lane, framework_of
 from atoll._core import Kind, Neighbors
+from atoll._recording import recorder
 from atoll._tree import is_branch, rebuild, unfold
 from atoll.errors import Error
 
@@ -162,6 +164,9 @@ class Calls:
         root: int = 0,
         neighbors: Neighbors | None = None,
     ) -> Any:
+        if modules.get("tensorflow") and recorder().takes(x):
+            recorded = recorder().Call(self, kind, options, op, root, None, neighbors)
+            return recorded.start(background, x, out)
         if not (background or options or kind is Kind.reduce or is_branch(x)):
             framework = framework_of(x)
             dense = framework.dense(x)
@@ -258,6 +263,9 @@ class Calls:
         into: Sequence[Any] = (),
     ) -> Any:
         """Each of `into` is None, or a dense array that takes its result if that is like it."""
+        if modules.get("tensorflow") and recorder().takes(x):
+            recorded = recorder().Call(self, kind, options, op, 0, splits, neighbors)
+            return recorded.start(background, x)
         inputs = Operands(x)
         inputs.offered = into
         lane = inputs.lane(background)
@@ -283,15 +291,21 @@ class Calls:
         )
 
     def barrier(self, background: bool, timeout: float | None) -> Any:
+        if modules.get("tensorflow") and recorder().is_tracing():
+            return recorder().barrier(self, background, timeout)
         return self._run(Kind.barrier, background, {"timeout": timeout}, _nothing)
 
     def send(self, background: bool, options: Options, x: Any, to: int, tag: int) -> Any:
+        if modules.get("tensorflow") and recorder().is_tracing():
+            return recorder().send(self, background, options, x, to, tag)
         inputs = Operands(x)
         inputs.form = _messages.describe(x)
         lane = inputs.lane(background)
         return self._run(Kind.send, background, options, _nothing, inputs, lane, peer=to, tag=tag)
 
     def recv(self, background: bool, timeout: float | None, source: int, tag: int, out: Any) -> Any:
+        if modules.get("tensorflow") and recorder().takes_out(out):
+            return recorder().recv(self, background, timeout, source, tag, out)
         lane = None
         allocate: Callable[..., Any]
         if out is None:

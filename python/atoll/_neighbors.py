@@ -1,8 +1,12 @@
 """The arguments of the neighbor operations, as the core takes them."""
 
+import sys
 from collections.abc import Iterable, Mapping
+from functools import partial
+from typing import cast
 
 from atoll._core import Neighbors
+from atoll._recording import LateNeighbors, recorder
 from atoll.topology import Topology, _whole
 
 Weights = Mapping[int, float] | Iterable[int]
@@ -58,6 +62,9 @@ def _of_topology(topology: object, step: int | None, otherwise: str) -> Neighbor
             f"the call needs a topology, such as atoll.topology.ring(), or {otherwise}; "
             f"it got {topology!r}"
         )
+    if step is not None and sys.modules.get("tensorflow") and recorder().is_tracing():
+        late = LateNeighbors(partial(_of_topology, topology, otherwise=otherwise), [step])
+        return cast(Neighbors, late)
     return Neighbors(topology._core, None if step is None else _whole("step", step))
 
 

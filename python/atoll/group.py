@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import operator
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, TypeVar
@@ -13,6 +14,7 @@ from atoll import _core, _objects
 from atoll._calls import Calls, Handle
 from atoll._core import Kind
 from atoll._neighbors import Weights, to_gather, to_mix
+from atoll._recording import opaque, recorder
 from atoll.topology import Topology
 from atoll.window import Window
 
@@ -33,6 +35,7 @@ class Options(TypedDict, total=False):
     algorithm: Algorithm
 
 
+@opaque
 class Group:
     """The peers that this process works with. `connect` gives one.
 
@@ -295,6 +298,8 @@ class Group:
 
         An `out=` inside it is written only on commit, so the block can run again on the same input.
         """
+        if sys.modules.get("tensorflow"):
+            block = recorder().for_atomic(block)
         results: list[T] = []
 
         def attempt() -> None:

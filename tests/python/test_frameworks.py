@@ -24,9 +24,9 @@ needs_mxnet = pytest.mark.skipif(
 
 # This process has imported these, so a fork of it saves that time.
 FORKED = ["numpy", "torch"]
-APART = ["jax", pytest.param("mxnet", marks=needs_mxnet)]
+APART = ["jax", "tensorflow", pytest.param("mxnet", marks=needs_mxnet)]
 # Beside NumPy, PyTorch and C++.
-MIXED = ["jax", "mxnet"]
+MIXED = ["jax", "tensorflow", "mxnet"]
 
 
 def command(driver, *arguments):
