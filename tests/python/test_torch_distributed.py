@@ -212,6 +212,17 @@ def test_futures_may_wait_for_calls_of_their_own(ranks):
     assert ranks(2, main) == [6, 6]
 
 
+def test_a_script_may_start_again_with_pytorchs_checks_on(ranks, tmp_path):
+    def main(rank):
+        dist.destroy_process_group()
+        dist.set_debug_level(dist.DebugLevel.DETAIL)
+        dist.init_process_group("atoll", f"file://{tmp_path}/again", rank=1 - rank, world_size=2)
+        dist.broadcast(x := torch.tensor(rank), 0)
+        return x.item()
+
+    assert ranks(2, main) == [1, 1]
+
+
 def network():
     torch.manual_seed(0)
     return torch.nn.Sequential(torch.nn.Linear(5, 7), torch.nn.Tanh(), torch.nn.Linear(7, 3))

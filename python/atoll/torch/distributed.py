@@ -84,6 +84,7 @@ class Backend(BackendBase):
         # Subgroups share their peers' messages, and so does the user's own Atoll group.
         self._tags = (1 << 30 | zlib.crc32(name.encode()) >> 2) << 32
         self._inbox = Inbox()
+        self._collectives = 0
         self._works: weakref.WeakSet[Work] = weakref.WeakSet()
 
     def getBackendName(self) -> str:
@@ -97,7 +98,10 @@ class Backend(BackendBase):
         self._options._timeout = timeout
 
     def _set_sequence_number_for_group(self) -> None:
-        """The core compares the calls of all ranks, so they need no numbers."""
+        """All ranks count from 0."""
+
+    def _get_sequence_number_for_group(self) -> int:
+        return self._collectives
 
     def abort(self) -> None:
         for work in list(self._works):
@@ -342,6 +346,7 @@ class Backend(BackendBase):
         )
 
     def _conclude(self, opts: Any, call: Any, outputs: Tensors, finish: Finish | None) -> Work:
+        self._collectives += 1
         if opts.asyncOp:
             return self._work(call, outputs, finish)
         if finish is not None:
