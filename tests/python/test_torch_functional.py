@@ -2,6 +2,7 @@
 
 import argparse
 import copy
+import functools
 import re
 from collections import OrderedDict
 
@@ -117,19 +118,22 @@ def test_sync_batch_norm_under_data_parallel_equals_one_large_batch(peers, sizes
             *(nn.Conv1d(2, 3, 1), nn.BatchNorm1d(3), nn.Tanh()),
             *(nn.Conv1d(3, 3, 1), nn.BatchNorm1d(3, momentum=None), nn.Conv1d(3, 1, 1)),
         ).double()
+        alone.shift = nn.Parameter(torch.zeros(1, dtype=torch.float64))
         model = copy.deepcopy(at.SyncBatchNorm.convert(copy.deepcopy(alone)))
         batches = torch.randn(3, sum(sizes), 2, 5, dtype=torch.float64) + 100
         optimizer = torch.optim.SGD(alone.parameters(), lr=0.01)
         for batch in batches:
             optimizer.zero_grad()
-            (alone(batch).sin().sum() / N).backward()
+            y = alone(batch)
+            ((y.sin().sum() + (y[: sizes[0]] * alone.shift).sum()) / N).backward()
             optimizer.step()
         optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-        # With such small buckets, a round would be under way when the pass reaches a norm.
+        # Only rank 0 uses the shift, so only there could its bucket go before the norms' calls.
         with at.DataParallel(model, optimizer, bucket_bytes=1):
             for batch in batches:
                 optimizer.zero_grad()
-                model(batch.split(sizes)[group.rank]).sin().sum().backward()
+                y = model(batch.split(sizes)[group.rank])
+                (y.sin().sum() + ((y * model.shift).sum() if group.rank == 0 else 0)).backward()
                 optimizer.step()
         torch.testing.assert_close(model.state_dict(), alone.state_dict(), atol=1e-4, rtol=1e-4)
         if group.rank == 0:
@@ -245,12 +249,11 @@ def test_the_names_on_the_migration_page_exist():
     owners = {"atoll": atoll, "group": atoll.Group, "window": atoll.Window}
     owners |= {"handle": atoll.Handle, "topology": topology.Topology, "run": at.DataParallel}
     names = set(re.findall(rf"(?<![\w.])((?:{'|'.join(owners)})(?:\.\w+)+)", page))
-    others = tuple(f"atoll.{name}" for name in ["tensorflow", "keras", "mxnet", "jax", "lightning"])
-    checked = [name for name in names if not name.startswith(others) and not name.endswith(".md")]
-    assert len(checked) > 60
-    for name in checked:
+    assert len(names) > 60
+    for name in names:
         first, *rest = name.split(".")
-        value = owners[first]
-        for part in rest:
-            assert hasattr(value, part), name
-            value = getattr(value, part)
+        if rest[0] in ("tensorflow", "keras", "mxnet"):  # Slow to import, or not installed here.
+            source = (ROOT / "python/atoll" / rest[0] / "__init__.py").read_text()
+            assert all(f'"{part}"' in source for part in rest[1:]), name
+        elif rest != ["md"]:
+            functools.reduce(getattr, rest, owners[first])

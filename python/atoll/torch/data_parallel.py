@@ -144,7 +144,8 @@ class DataParallel(TorchRun):
             self._holding = in_a_graph()
             _queue_callback(self._end_of_pass)
             self._open_step()
-        # The pass's own collectives cannot come between the buckets of a round.
+        # A peer that leaves a parameter unused sends its bucket later than the others, so
+        # buckets would take different places among the pass's own collectives.
         if not self._holding:
             self._gradients.give(index, computed=True)
 
