@@ -1,5 +1,6 @@
 """JAX's arrays, which are read where they lie in host memory and are never written to."""
 
+import sys
 from typing import Any
 
 import jax
@@ -19,6 +20,8 @@ class Jax(Hosted):
         return "jax"
 
     def present(self, result: Any, x: Any) -> Any:
+        if x is not None and (adopted := _adopt(result, x)) is not None:
+            return adopted
         # An array that was not tied to a device gives one that is not, so jit compiles only once.
         place = _place(x, result.shape) if x is not None and x.committed else None
         array = jax.device_put(result, place)
@@ -28,6 +31,19 @@ class Jax(Hosted):
 
     def check_out(self, out: Any, x: Any) -> None:
         raise TypeError("JAX arrays cannot be written to; leave out= away and use the result")
+
+
+def _adopt(result: Any, x: Any) -> Any:
+    """The last step of device_put, whose Python before it would add a sixth to an all-reduce of
+    1 MiB. That step is not public, so this gives None if it has changed, as for any other case."""
+    alike = result.shape == x.shape and result.dtype == x.dtype and result.itemsize < 8
+    if not alike or type(x.sharding) is not jax.sharding.SingleDeviceSharding:
+        return None
+    try:
+        put = sys.modules["jaxlib.xla_client"].batched_device_put
+        return put(x.aval, x.sharding, [result], [*x.sharding.device_set], committed=x.committed)
+    except (LookupError, AttributeError, TypeError):
+        return None
 
 
 def _place(x: Any, shape: tuple[int, ...]) -> Any:

@@ -1,4 +1,5 @@
 import dataclasses
+import itertools
 import tempfile
 from functools import partial
 
@@ -8,6 +9,7 @@ import numpy as np
 import optax
 
 import atoll
+from atoll._jax import JAX
 from drivers import LR, MOMENTUM, example_accuracy, for_numpy, raises
 
 jax.config.update("jax_enable_x64", True)
@@ -72,17 +74,25 @@ def check_a_result_lies_where_its_input_did():
     split = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec("x"))
 
     def peer(group):
-        for place in jax.devices()[1], split:
-            x = jax.device_put(np.arange(4.0), place)
+        for place, dtype in itertools.product([jax.devices()[1], split], ["float32", "float64"]):
+            x = jax.device_put(np.arange(4, dtype=dtype), place)
             total = group.allreduce(x)
-            assert total.sharding == x.sharding
-            same(total, jax.device_put(2 * np.arange(4.0)))
+            assert total.sharding == x.sharding and total.committed
+            same(total, jax.device_put(2 * np.arange(4, dtype=dtype)))
         assert not group.allreduce(full(1)).committed
         # One row cannot be divided between two devices.
         row = group.reduce_scatter(jax.device_put(np.arange(2.0), split))
         same(row, full(2 * group.rank, "float64", 1))
 
     atoll.spawn(peer, 2)
+
+
+def check_the_core_works_in_the_arrays_own_memory():
+    for dtype in "bfloat16", "float32", "float64":
+        x = full(1, dtype, 4096)
+        room = JAX.empty(view := JAX.dense(x))
+        assert view.ctypes.data == x.unsafe_buffer_pointer()
+        assert room.ctypes.data == JAX.present(room, x).unsafe_buffer_pointer()
 
 
 def check_what_has_no_values_is_refused():
