@@ -261,7 +261,7 @@ Bridge::State Bridge::state() {
 
 void Bridge::start(const Note& attempt) {
   const auto exchange = std::make_shared<Exchange>(*this, attempt);
-  thread_ = start_thread("atoll-bridge", [this, exchange] {
+  thread_ = start_thread("atoll-bridge", [exchange] {
     std::uint64_t outcome = kBroke;
     try {
       outcome = exchange->run();

@@ -9,6 +9,7 @@ import threading
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 
 import atoll
@@ -474,3 +475,30 @@ def test_neighbors_windows_and_gossip_agree_with_the_cpu(peers, engine):
         torch.testing.assert_close(trained, expected, rtol=0, atol=1e-4)
 
     peers(3, peer, engine=engine)
+
+
+@needs_gpu
+def test_an_island_holds_the_bits_that_it_does_on_the_cpu(tmp_path):
+    def train_on(device):
+        model = make_model().to(device)
+        model.register_buffer("count", torch.zeros(3, device=device))
+        optimizer = torch.optim.SGD(model.parameters(), 0.5)
+        options = {"sync_every": 4, "fragments": 2, "overlap": 1}
+        with atoll.torch.DiLoCo(model, optimizer, island=dist.group.WORLD, **options) as run:
+            for _ in run.steps(7):
+                for parameter in model.parameters():
+                    parameter.grad = parameter.detach() / 4
+                model.count += 1
+                optimizer.step()
+            with run.shared():
+                shared = bits(model)
+        return shared, bits(model), run.fingerprint
+
+    def rank(number):
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+        dist.init_process_group("gloo", f"file://{tmp_path}/store", rank=number, world_size=2)
+        torch.cuda.set_device(number % torch.cuda.device_count())
+        assert train_on("cuda") == train_on("cpu")
+
+    for process in [Process(lambda number=number: rank(number)) for number in range(2)]:
+        process.result()

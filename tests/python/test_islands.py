@@ -511,26 +511,33 @@ def test_an_island_resumes_with_each_ranks_optimizer_or_at_another_size(job, tmp
     assert hash_of(whole(model)) == ends[0]
 
 
-def test_one_job_divides_into_islands(job):
+@pytest.mark.parametrize("has_invite", [False, True])
+def test_one_job_divides_into_islands(job, serve, has_invite):
     def train():
         halves = [dist.new_group(ranks) for ranks in ([0, 2], [1, 3])]
-        model, island = spread(mixed_model(), "ddp", halves[dist.get_rank() % 2])
+        half = dist.get_rank() % 2
+        model, island = spread(mixed_model(), ["ddp", "fsdp"][half], halves[half])
         optimizer = sgd(model)
         with atoll.torch.DiLoCo(model, optimizer, island=island, sync_every=2) as run:
             for step in run.steps(3):
                 nudge(model, optimizer, run.slot, step)
-                if run.is_leader and step == 2:
+                if dist.get_rank() == 2 and step == 2:
+                    own = model.module[1].num_batches_tracked.item()
                     with run.shared():
-                        assert model.module[1].num_batches_tracked < 3
+                        assert model.module[1].num_batches_tracked == own - run.slot - 1
             if dist.get_rank() >= 2:
                 with pytest.raises(atoll.Error, match="only an island's first rank"):
                     run.group.allreduce(1)
         return run.group.name, run.slot, run.last_round.contributors, hash_of(whole(model))
 
     variables = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 1, "TORCHELASTIC_RUN_ID": os.getpid()}
-    ranks = results(job(4, train, **variables))
-    names = ["peer-0", "peer-1"]
-    assert ranks == [(names[rank % 2], rank % 2, names, ranks[0][3]) for rank in range(4)]
+    if has_invite:
+        variables = {"ATOLL_INVITE": serve("--peers", 2).invite, "ATOLL_NAME": "lab"}
+    names, slots, contributors, bits = zip(*results(job(4, train, **variables)), strict=True)
+    assert names == (("lab-0", "lab-1") if has_invite else ("peer-0", "peer-1")) * 2
+    assert slots in [(0, 1, 0, 1), (1, 0, 1, 0)]
+    assert [sorted(one) for one in contributors] == [list(names[:2])] * 4
+    assert all_equal(bits)
 
 
 def test_mistakes_raise_on_every_rank_and_name_their_cause(job):
