@@ -9,6 +9,8 @@ SOURCES = $(shell find benchmarks examples include python src tests \
             -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 
 export PATH := $(CURDIR)/$(BIN):$(PATH)
+# Most of what pip installs is never imported, so modules are compiled at their first use.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup develop demo test lint format bench soak chaos fine-tune scale mutants gpu-tree test-gpu bench-gpu clean
 
@@ -17,10 +19,8 @@ setup: $(VENV)/.requirements
 	@$(call install,$(if $(wildcard $(BUILD)/tests),ON,OFF))
 
 # The same, with the MPI and Gloo modules and the C++ tests, examples and benchmarks.
-develop: $(VENV)/.requirements
+develop: $(VENV)/.requirements-dev
 	scripts/install-packages engines
-	@# A rival to compare with. What it depends on beside SciPy is large, and its rules do without.
-	@$(BIN)/pip install --quiet --no-deps byzfl==0.0.11
 	@$(call install,ON)
 
 install = echo "Building Atoll" && $(BIN)/pip install --quiet --no-build-isolation --no-deps \
@@ -30,7 +30,13 @@ $(VENV)/.requirements: requirements.txt scripts/install-packages
 	scripts/install-packages build
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --upgrade pip
-	$(BIN)/pip install --requirement requirements.txt
+	$(BIN)/pip install --no-compile --requirement requirements.txt
+	touch $@
+
+$(VENV)/.requirements-dev: requirements-dev.txt $(VENV)/.requirements
+	$(BIN)/pip install --no-compile --requirement requirements-dev.txt
+	@# A rival to compare with. What it depends on beside SciPy is large, and its rules do without.
+	@$(BIN)/pip install --quiet --no-deps byzfl==0.0.11
 	touch $@
 
 demo: setup
@@ -79,7 +85,7 @@ chaos: develop
 	scripts/install-packages test
 	$(BIN)/python benchmarks/chaos.py $(ARGS)
 
-fine-tune: setup
+fine-tune: develop
 	scripts/install-packages test
 	$(BIN)/python benchmarks/fine_tune.py $(ARGS)
 
