@@ -88,7 +88,7 @@ def main() -> None:
         ]
         cases = cases if device == "cpu" else cases[:2]
         if device == "cpu":
-            ours_too = dist.new_group(backend="atoll")
+            ours_too: Any = dist.new_group(backend="atoll")
 
             def through_backend(x: Any) -> Any:
                 dist.all_reduce(x, group=ours_too)

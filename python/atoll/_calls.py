@@ -85,14 +85,15 @@ class Operands:
     def make(self, shapes: Sequence[Sequence[int]] | None = None) -> list[Any]:
         """New arrays for the result, exported."""
         self.made = [
-            self.frameworks[index].empty(dense, shapes[index] if shapes else None)
-            for index, dense in enumerate(self.dense)
+            self._room(index, shapes[index] if shapes else None) for index in range(len(self.dense))
         ]
-        for index, array in enumerate(self.offered):
-            made = self.made[index]
-            if array is not None and (array.shape, array.dtype) == (made.shape, made.dtype):
-                self.made[index] = array
         return self.export(self.made)
+
+    def _room(self, index: int, shape: Sequence[int] | None) -> Any:
+        dense, array = self.dense[index], self.offered[index] if self.offered else None
+        if array is not None and array.dtype == dense.dtype and array.shape == tuple(shape or ()):
+            return array
+        return self.frameworks[index].empty(dense, shape)
 
     def allocator(self, lane: Lane | None) -> Callable[..., tuple[list[Any], int]]:
         def allocate(wanted: _messages.Wanted, _: bytes, rows: list[int]) -> tuple[list[Any], int]:

@@ -502,3 +502,29 @@ def test_an_island_holds_the_bits_that_it_does_on_the_cpu(tmp_path):
 
     for process in [Process(lambda number=number: rank(number)) for number in range(2)]:
         process.result()
+
+
+@needs_gpu
+def test_ddp_and_sync_batch_norm_agree_with_the_cpu(peers, engine, tmp_path):
+    def trained_on(device, rank):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 2)).to(device)
+        wrapped = nn.parallel.DistributedDataParallel(model)
+        x = (torch.randn(6, 4) + rank).to(device).requires_grad_()
+        wrapped(x).square().sum().backward()
+        atoll.torch.SyncBatchNorm(4).to(device)(x).sin().sum().backward()
+        gathered = torch.empty(12, 4, device=device)
+        torch.distributed.all_gather_single(gathered, x.grad, async_op=True).wait()
+        return [gathered.cpu(), *(p.grad.cpu() for p in model.parameters())]
+
+    def peer(group):
+        from atoll.torch.distributed import register
+
+        take_gpu(group)
+        register()  # A prebuilt tree has no entry points.
+        store = f"file://{tmp_path}/store"
+        torch.distributed.init_process_group("atoll", store, rank=group.rank, world_size=2)
+        on_gpu, on_cpu = trained_on("cuda", group.rank), trained_on("cpu", group.rank)
+        torch.testing.assert_close(on_gpu, on_cpu, rtol=1e-3, atol=1e-3)
+
+    peers(2, peer, engine=engine)

@@ -49,7 +49,7 @@ def _make_store(group: Group) -> Store:
 
 
 class _NoStore(Store):
-    def _refuse(self, *_: Any) -> Any:
+    def _refuse(self, *_: Any, **__: Any) -> Any:
         raise dist.DistStoreError(
             "ranks that Atoll joins across hosts have no store, which other back ends need. "
             'Use the "atoll" back end for every group, or start them with torchrun'

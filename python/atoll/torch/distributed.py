@@ -28,7 +28,11 @@ if not hasattr(dist, "BackendBase"):
 
 Tensors = list[Tensor]
 Finish = Callable[[Any], object]
+# As with NCCL, a call that is not async is over when it returns, and gives none.
+Result = Work | None
 
+# Reading an op's own name takes longer than a small collective.
+_NAMES = {op: name for name, op in ReduceOp.RedOpType.__members__.items()}
 _OPS = {"SUM": "sum", "AVG": "mean", "PRODUCT": "prod", "MIN": "min", "MAX": "max"}
 _BITWISE = {"BAND": torch.bitwise_and, "BOR": torch.bitwise_or, "BXOR": torch.bitwise_xor}
 _BY_WIDTH = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -114,11 +118,11 @@ class Backend(BackendBase):
         if self._opened is not None:
             self._opened.close()
 
-    def allreduce(self, tensors: Tensors, opts: Any) -> Work:
+    def allreduce(self, tensors: Tensors, opts: Any) -> Result:
         if tensors[0].is_sparse:
             return self.allreduce_sparse(tensors, opts)
         outs = [_numbers(tensor) for tensor in tensors]
-        if (fold := _BITWISE.get(opts.reduceOp.op.name)) is not None:
+        if (fold := _BITWISE.get(_NAMES[opts.reduceOp.op])) is not None:
 
             def combine(stacks: Tensors) -> None:
                 _write(outs, [functools.reduce(fold, stack) for stack in stacks])
@@ -131,7 +135,7 @@ class Backend(BackendBase):
 
     allreduce_coalesced = allreduce
 
-    def allreduce_sparse(self, tensors: Tensors, opts: Any) -> Work:
+    def allreduce_sparse(self, tensors: Tensors, opts: Any) -> Result:
         if opts.reduceOp.op != ReduceOp.SUM:
             raise ValueError("sparse tensors can only be summed")
         (tensor,) = tensors
@@ -144,22 +148,22 @@ class Backend(BackendBase):
         entries = [own.indices().T, own.values()]
         return self._reshape(Kind.allgather, opts, tensors, entries, add_up)
 
-    def reduce(self, tensors: Tensors, opts: Any) -> Work:
+    def reduce(self, tensors: Tensors, opts: Any) -> Result:
         outs = [_numbers(tensor) for tensor in tensors]
         inputs, op, divide = self._reduction(outs, opts)
         finish = (lambda _: divide(outs)) if self.rank() == opts.rootRank else None
         return self._call(Kind.reduce, opts, tensors, inputs, outs, op, opts.rootRank, finish)
 
-    def broadcast(self, tensors: Tensors, opts: Any) -> Work:
+    def broadcast(self, tensors: Tensors, opts: Any) -> Result:
         (x,) = map(_bits, tensors)
         return self._call(Kind.broadcast, opts, tensors, x, x, "sum", opts.rootRank)
 
-    def allgather(self, outputs: list[Tensors], inputs: Tensors, opts: Any) -> Work:
+    def allgather(self, outputs: list[Tensors], inputs: Tensors, opts: Any) -> Result:
         (slots,), (tensor,) = outputs, inputs
         self._one_for_each(slots)
         return self._reshape(Kind.allgather, opts, slots, _flat(tensor), _spread_over(slots))
 
-    def allgather_coalesced(self, outputs: list[Tensors], inputs: Tensors, opts: Any) -> Work:
+    def allgather_coalesced(self, outputs: list[Tensors], inputs: Tensors, opts: Any) -> Result:
         self._one_for_each(outputs)
 
         def spread(joined: Tensors) -> None:
@@ -169,16 +173,18 @@ class Backend(BackendBase):
         every = [slot for slots in outputs for slot in slots]
         return self._reshape(Kind.allgather, opts, every, [*map(_flat, inputs)], spread)
 
-    def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any) -> Work:
+    def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any) -> Result:
         return self.all_gather_single_coalesced([output], [tensor], opts)
 
-    def all_gather_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any) -> Work:
+    def all_gather_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any) -> Result:
         return self._fill(Kind.allgather, opts, outputs, [*map(_flat, inputs)])
 
-    def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any) -> Work:
+    def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any) -> Result:
         return self.reduce_scatter_single_coalesced([output], [tensor], opts)
 
-    def reduce_scatter_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any) -> Work:
+    def reduce_scatter_single_coalesced(
+        self, outputs: Tensors, inputs: Tensors, opts: Any
+    ) -> Result:
         for output, tensor in zip(outputs, inputs, strict=True):
             if tensor.numel() != output.numel() * self.size():
                 raise ValueError(
@@ -188,7 +194,7 @@ class Backend(BackendBase):
         flat, op, divide = self._reduction([_numbers(one).reshape(-1) for one in inputs], opts)
         return self._fill(Kind.reduce_scatter, opts, outputs, flat, op, then=divide)
 
-    def reduce_scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any) -> Work:
+    def reduce_scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any) -> Result:
         (output,), (parts,) = outputs, inputs
         self._one_for_each(parts)
         flat = [_numbers(part).reshape(-1) for part in parts]
@@ -204,7 +210,7 @@ class Backend(BackendBase):
 
     def all_to_all_single(
         self, output: Tensor, tensor: Tensor, _: list[int], rows: list[int], opts: Any
-    ) -> Work:
+    ) -> Result:
         if not rows and len(tensor) % self.size():
             raise ValueError(f"{len(tensor)} rows do not divide among {self.size()} ranks")
         flat = _flat(tensor)
@@ -212,18 +218,18 @@ class Backend(BackendBase):
         splits = [row * count for count in rows or [len(tensor) // self.size()] * self.size()]
         return self._fill(Kind.alltoall, opts, [output], [flat], splits=splits)
 
-    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any) -> Work:
+    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any) -> Result:
         self._one_for_each(inputs)
         return self._deal(opts, outputs, dict(enumerate(inputs)), inputs[0])
 
-    def gather(self, outputs: list[Tensors], inputs: Tensors, opts: Any) -> Work:
+    def gather(self, outputs: list[Tensors], inputs: Tensors, opts: Any) -> Result:
         return self._deal(opts, outputs[0] if outputs else [], {opts.rootRank: inputs[0]}, *inputs)
 
-    def gather_single(self, output: Tensor, tensor: Tensor, opts: Any) -> Work:
+    def gather_single(self, output: Tensor, tensor: Tensor, opts: Any) -> Result:
         outputs = [output] if self.rank() == opts.rootRank else []
         return self._deal(opts, outputs, {opts.rootRank: tensor}, tensor)
 
-    def scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any) -> Work:
+    def scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any) -> Result:
         if inputs:
             self._one_for_each(inputs[0])
         return self._deal(opts, outputs, dict(enumerate(inputs[0] if inputs else [])), *outputs)
@@ -273,7 +279,7 @@ class Backend(BackendBase):
         self, inputs: Tensors, opts: Any
     ) -> tuple[Tensors, str, Callable[[Tensors], None]]:
         """The inputs and the op for the core, and what remains to be done to its results."""
-        name = opts.reduceOp.op.name
+        name = _NAMES[opts.reduceOp.op]
         if name == "PREMUL_SUM":
             return [tensor * opts.reduceOp.factor for tensor in inputs], "sum", _leave
         if name not in _OPS:
@@ -297,7 +303,7 @@ class Backend(BackendBase):
         op: str,
         root: int = 0,
         finish: Finish | None = None,
-    ) -> Work:
+    ) -> Result:
         options = {"timeout": self._seconds(opts)}
         with as_backend_error():
             call = self.group._calls.elementwise(kind, opts.asyncOp, options, x, out, op, root)
@@ -305,7 +311,7 @@ class Backend(BackendBase):
 
     def _reshape(
         self, kind: Kind, opts: Any, outputs: Tensors, x: Any, finish: Finish, **how: Any
-    ) -> Work:
+    ) -> Result:
         options = {"timeout": self._seconds(opts)}
         with as_backend_error():
             call = self.group._calls.reshaping(kind, opts.asyncOp, options, x, **how)
@@ -320,7 +326,7 @@ class Backend(BackendBase):
         op: str = "sum",
         splits: list[int] | None = None,
         then: Callable[[Tensors], None] | None = None,
-    ) -> Work:
+    ) -> Result:
         """A call whose results go straight to the outputs, where those are dense."""
         outs = [_bits(output) for output in outputs]
         # FSDP gathers from a slice of the output.
@@ -334,7 +340,7 @@ class Backend(BackendBase):
 
         return self._reshape(kind, opts, outputs, inputs, finish, op=op, splits=splits, into=into)
 
-    def _deal(self, opts: Any, outputs: Tensors, parts: dict[int, Tensor], like: Tensor) -> Work:
+    def _deal(self, opts: Any, outputs: Tensors, parts: dict[int, Tensor], like: Tensor) -> Result:
         """Sends each part to its rank, and spreads what comes over the outputs."""
         if not set(parts) <= set(range(self.size())):
             raise ValueError(f"a group of {self.size()} has no rank {max(parts, key=abs)}")
@@ -345,14 +351,14 @@ class Backend(BackendBase):
             Kind.alltoall, opts, outputs, torch.cat(flat), lambda got: spread(got[0]), splits=splits
         )
 
-    def _conclude(self, opts: Any, call: Any, outputs: Tensors, finish: Finish | None) -> Work:
+    def _conclude(self, opts: Any, call: Any, outputs: Tensors, finish: Finish | None) -> Result:
         self._collectives += 1
         if opts.asyncOp:
             return self._work(call, outputs, finish)
         if finish is not None:
             with torch.no_grad():
                 finish(call)
-        return Work(None, outputs, None, None)
+        return None
 
     def _work(self, handle: Any, outputs: Tensors, finish: Finish | None) -> Work:
         return self._keep(Work(handle, outputs, finish, self.waiter))
