@@ -207,8 +207,11 @@ def training(driver, strategy):
 
 
 def a_lost_peer(driver, strategy):
+    lost = []
+
     def before(slot, step):
         if (slot, step) == (2, 4):
+            lost.append(atoll.connect().name)
             raise Lost
 
     if strategy == "Gossip":
@@ -218,7 +221,8 @@ def a_lost_peer(driver, strategy):
     else:
         run, w = train(driver, strategy, 12, before=before)
         close(w, reference(strategy, 12, lambda step: [0, 1, 2][: 3 if step < 4 else 2]))
-    assert len(run.last_round.contributors) == 2
+        assert len(run.last_round.contributors) == 2
+    assert lost[0] not in run.last_round.contributors
 
 
 def a_faulty_peer(driver, strategy):

@@ -15,6 +15,11 @@ from atoll._bfloat16 import RECORD, is_bfloat16
 
 _HOST = mx.cpu()
 _NOWHERE = np.empty(1)
+# For the engine's C interface: a function that needs no GIL and has no effect, mxnet::Context, and
+# FnProperty::kAsync.
+_NOTHING = ctypes.CDLL(None).pthread_self
+_HOST_CONTEXT = (ctypes.c_int32 * 2)(_HOST.device_typeid, 0)
+_ON_THIS_THREAD = (ctypes.c_int * 1)(4)
 
 
 class _Memory:
@@ -36,6 +41,27 @@ class _Memory:
         }
 
 
+def _wait_to_write(array: Any) -> None:
+    """Queues a write that does nothing, and waits for it. MXNDArrayWaitToWrite does the same on a
+    worker, and so waits for a thread to wake even if the array is idle."""
+    written = ctypes.byref(array.handle)
+    arguments = (
+        _NOTHING,
+        None,
+        None,
+        _HOST_CONTEXT,
+        None,
+        0,
+        written,
+        1,
+        _ON_THIS_THREAD,
+        0,
+        b"atoll",
+    )
+    check_call(_LIB.MXEnginePushSyncND(*arguments))
+    check_call(_LIB.MXNDArrayWaitToRead(array.handle))
+
+
 def _array_under(view: Any) -> Any:
     return view.base.array if type(view.base) is _Memory else None
 
@@ -52,7 +78,7 @@ class MXNet(Hosted):
     def shares(self, x: Any, dense: Any) -> bool:
         if _array_under(dense) is not x:
             return False
-        check_call(_LIB.MXNDArrayWaitToWrite(x.handle))
+        _wait_to_write(x)
         return True
 
     def label(self, x: Any) -> str:
