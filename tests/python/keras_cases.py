@@ -316,7 +316,9 @@ def check_a_checkpoint_resumes_in_the_middle_of_an_epoch():
 
         return atoll.spawn(peer, 1)[0]
 
-    for strategy in DataParallel, lambda **options: DiLoCo(sync_every=2, **options):
+    # The shared cases resume each strategy on each back end, so one is enough where steps compile.
+    strategies = [lambda **options: DiLoCo(sync_every=2, **options), DataParallel]
+    for strategy in strategies[: 2 if BACKEND == "torch" else 1]:
         with tempfile.TemporaryDirectory() as folder:
             assert train(strategy, folder, stop=6)[1] == [1, 2]
             resumed, epochs = train(strategy, folder)
@@ -392,6 +394,9 @@ def check_what_cannot_work_is_refused():
         ):
             with pytest.raises((ValueError, atoll.Error), match=text):
                 fit(model, 0, *callbacks)
+        model = linear(0, keras.optimizers.LossScaleOptimizer(DistributedOptimizer("sgd")))
+        with pytest.raises(atoll.Error, match="would skip this mean"):
+            model.train_on_batch(*batch(0, 0))
         model = linear(0, DistributedOptimizer("sgd", weight=2))
         with pytest.raises(atoll.Error, match="weight= needs a run"):
             model.train_on_batch(*batch(0, 0))

@@ -6,8 +6,10 @@ from harness import wait_for
 from workers import Worker, cases_of
 
 CASES = cases_of("keras_cases")
-# Compiling is slow, so JAX skips those in which no code of its own has a part.
+# Compiling is slow, so JAX leaves out those in which no code of its own has a part, or that the
+# shared cases cover.
 NEUTRAL = (
+    "zeno_leaves_out_a_faulty_peer",
     "early_stopping_ends_all_peers_with_one_model",
     "uneven_epochs_do_not_hang",
     "a_saved_model_has_a_plain_optimizer",

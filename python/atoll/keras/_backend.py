@@ -80,6 +80,10 @@ class Backend(ABC):
     def without_gradients(self) -> contextlib.AbstractContextManager[object]:
         return contextlib.nullcontext()
 
+    def uncompiled(self, function: Callable[..., Any]) -> Any:
+        """For a compiler that reads Python's code, and would follow it into Atoll's."""
+        return function
+
     def through(self, collective: Callable[[list[Any]], list[Any]], tensors: list[Any]) -> Any:
         """Makes an elementwise call from inside a step."""
         return collective(tensors)

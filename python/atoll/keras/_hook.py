@@ -26,7 +26,7 @@ class Hook:
         self.callback: Any = None
         """A DistributedOptimizer's, and what it does to gradients outside a run."""
         self.average: Callable[[list[Any]], Any] | None = None
-        vars(optimizer).update(apply=self.apply, _atoll_hook=self)
+        vars(optimizer).update(apply=backend().uncompiled(self.apply), _atoll_hook=self)
 
     def inbox(self) -> Inbox:
         """Always the same, since traced functions keep it."""

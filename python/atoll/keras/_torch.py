@@ -41,6 +41,9 @@ class TorchBackend(Backend):
     def without_gradients(self) -> contextlib.AbstractContextManager[object]:
         return torch.no_grad()
 
+    def uncompiled(self, function: Callable[..., Any]) -> Any:
+        return torch.compiler.disable(function)  # type: ignore[no-untyped-call]
+
     def through(self, collective: Callable[[list[Any]], list[Any]], tensors: list[Any]) -> Any:
         return collective([None if one is None else one.detach().to_dense() for one in tensors])
 

@@ -1,13 +1,11 @@
 """The peers' mean of an epoch's metrics."""
 
-import json
 import math
 import statistics
 import warnings
 from typing import Any
 
 import keras
-import numpy as np
 
 from atoll.errors import Mismatch
 from atoll.group import Group, connect
@@ -35,13 +33,11 @@ class AverageMetrics(keras.callbacks.Callback):  # type: ignore[misc]
         if logs is None or group.is_guest:
             return
         own = {key: float(value) for key, value in logs.items() if isinstance(value, int | float)}
-        line = np.frombuffer(f"{json.dumps(own)}\n".encode(), np.uint8)
         try:
-            lines = group.atomic(lambda: group.allgather(line))
+            reports = group.atomic(lambda: group.allgather_object(own))
         except Mismatch as error:
             warnings.warn(f"this epoch's metrics are this peer's own: {error}", stacklevel=1)
             return
-        reports = [json.loads(one) for one in lines.tobytes().splitlines()]
         for key in dict.fromkeys(key for report in reports for key in report):
             values = [report[key] for report in reports if key in report]
             finite = list(filter(math.isfinite, values))

@@ -15,7 +15,7 @@ from atoll._tree import flatten, is_branch, rebuild, unfold
 from atoll.errors import Error, Mismatch
 from atoll.tensorflow import _gradients
 from atoll.tensorflow._graph import for_atomic, is_taping, is_tracing, on_host, waiting
-from atoll.tensorflow._tensors import TENSORFLOW, check_dtype, is_tensor, is_variable
+from atoll.tensorflow._tensors import TENSORFLOW, EagerTensor, check_dtype, is_tensor, is_variable
 
 __all__ = ["Call", "barrier", "for_atomic", "is_tracing", "recv", "send", "takes", "takes_out"]
 
@@ -34,6 +34,8 @@ def takes(x: Any) -> bool:
     """Whether a collective on `x` has to be a `Call`."""
     if is_tracing():
         return True
+    if type(x) is EagerTensor:
+        return is_taping()
     leaves = _leaves(x)
     if tf.IndexedSlices in map(type, leaves):
         return True

@@ -1,16 +1,19 @@
 """TensorFlow's tensors, which are read where they lie in host memory and are never written to."""
 
+import ctypes
+import functools
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from atoll._arrays import _ALIGNMENT, DTYPES, NUMPY, Hosted
+from atoll._arrays import _ALIGNMENT, DTYPES, Hosted
 
 SUPPORTED = frozenset(
     tf.as_dtype(name) for name in DTYPES.replace(",", "").split() if name != "and"
 )
-_Eager = tf.__internal__.EagerTensor
+EagerTensor = tf.__internal__.EagerTensor
+_from_dlpack = tf.experimental.dlpack.from_dlpack
 
 
 def is_tensor(x: Any) -> bool:
@@ -27,31 +30,44 @@ def check_dtype(dtype: tf.DType) -> None:
         raise TypeError(f"Atoll does not take {dtype.name}; it takes {DTYPES}")
 
 
+def _can_adopt(array: Any) -> bool:
+    """TensorFlow's kernels end the process on memory that is not aligned."""
+    try:
+        first = ctypes.c_char.from_buffer(array.view("u2") if array.dtype.kind == "V" else array)
+    except (TypeError, ValueError):  # It is read-only, empty or not dense.
+        return False
+    return ctypes.addressof(first) % _ALIGNMENT == 0
+
+
+@functools.cache
+def _has_gpu() -> bool:
+    return bool(tf.config.list_physical_devices("GPU"))
+
+
 class TensorFlow(Hosted):
     def dense(self, x: Any) -> Any:
-        if type(x) is not _Eager:
+        if type(x) is not EagerTensor:
             x = tf.convert_to_tensor(x)
             if tf.is_symbolic_tensor(x):
                 raise TypeError(
                     "this tensor belongs to a graph and has no values yet. Only a group's "
                     "collectives, neighbor operations and messages work inside tf.function"
                 )
-        check_dtype(x.dtype)
-        return np.asarray(x)
+        dense = np.asarray(x)
+        if dense.dtype not in self._dtypes:
+            check_dtype(x.dtype)
+        return dense
 
     def label(self, x: Any) -> str:
         return "tensorflow"
 
     def present(self, result: Any, x: Any) -> Any:
-        # TensorFlow's kernels end the process on memory that is not aligned.
-        if result.size and result.ctypes.data % _ALIGNMENT == 0 and result.flags.writeable:
-            exported = NUMPY.export(result)
-            tensor = tf.experimental.dlpack.from_dlpack(
-                result.__dlpack__() if exported is result else exported
-            )
+        if _can_adopt(result):
+            is_bfloat16 = result.dtype.kind == "V"
+            tensor = _from_dlpack(self.export(result) if is_bfloat16 else result.__dlpack__())
         else:
             tensor = tf.constant(result)
-        if isinstance(x, _Eager) and "CPU" not in x.device:
+        if _has_gpu() and type(x) is EagerTensor and "CPU" not in x.device:
             with tf.device(x.device):
                 return tf.identity(tensor)
         return tensor
