@@ -12,7 +12,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 # Most of what pip installs is never imported, so modules are compiled at their first use.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup develop demo test lint format bench soak chaos fine-tune scale mutants gpu-tree test-gpu bench-gpu clean
+.PHONY: setup develop demo test lint format bench soak chaos findings fine-tune scale mutants gpu-tree test-gpu bench-gpu clean
 
 # The system's packages, and a virtual environment with Atoll and PyTorch.
 setup: $(VENV)/.requirements
@@ -67,6 +67,10 @@ bench: develop
 	scripts/install-mxnet
 	@$(BIN)/pip install --quiet decent-dp==0.2.3
 	$(BIN)/python benchmarks/run.py $(ARGS)
+
+# The experiments of docs/tuning.md: make findings ARGS='--data FOLDER'
+findings: setup
+	$(BIN)/python examples/diloco_findings.py $(ARGS)
 
 SIMULATOR := $(BUILD)/tests/simulation/simulation_test
 
