@@ -251,6 +251,8 @@ class Session {
 
   /// A peer is in one run at a time.
   std::atomic<bool> in_run = false;
+  /// This peer trains on during a round. So do the others that have entered it, and may still send.
+  std::atomic<bool> in_flight = false;
   int runs_passed = 0;
   /// Owners score different numbers of updates, so no call of theirs could match another's.
   std::atomic<bool> scoring = false;

@@ -92,7 +92,7 @@ void Session::check_sender(PeerId id, std::uint64_t received, bool blocked) cons
   for (const Halt& halt : halts_) {
     if (halt.peer != id || dealings_of(halt).messages > received) continue;
     if (halt.cause <= Cause::left) throw_lost({&halt});
-    if (halt.cause == Cause::entered && blocked && withdrawal_ == 0) {
+    if (halt.cause == Cause::entered && blocked && withdrawal_ == 0 && !in_flight) {
       raise_entered(halt, "waits for a message that {} has not sent");
     }
   }

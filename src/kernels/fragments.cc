@@ -3,6 +3,7 @@
 #include <array>
 #include <utility>
 
+#include "kernels/columns.h"
 #include "kernels/cpu/pages.h"
 #include "kernels/cpu/replica.h"
 #include "kernels/device.h"
@@ -42,8 +43,10 @@ class Fragments final : public Replica {
     }
     result_ = allocate_large(place(), wire_bytes, false);
     if (!place().on_host()) result_on_device_ = allocate_large(place(), wire_bytes, true);
-    if (division.freezes)
-      copy_ = allocate_large(place(), copy_bytes, residence == Residence::device);
+    const bool on_device = residence == Residence::device;
+    if (division.freezes) copy_ = allocate_large(place(), copy_bytes, on_device);
+    if (division.freezes && codec == Compression::topk)
+      sent_ = allocate_large(place(), copy_bytes, on_device);
 
     const Lent lent{result_.get(), result_on_device_.get()};
     for (Part& part : parts_) {
@@ -94,16 +97,16 @@ class Fragments final : public Replica {
   }
   void freeze() override {
     frozen_ = true;
-    const std::vector<TensorView> copies = copies_of(parts_[selected_]);
-    for (std::size_t i = 0; const TensorView& view : parts_[selected_].views)
-      copy_async(place(), bytes_at(copies[i++]), bytes_at(view), view.bytes());
+    copy_to(copy_);
+    if (sent_) copy_to(sent_);
   }
   void land(Landing how) override {
     frozen_ = false;
     Part& part = parts_[selected_];
     if (how == Landing::whole) return restore();
     if (how == Landing::fragment) return live(part).restore();
-    const std::vector<TensorView> copies = copies_of(part);
+    if (sent_) return carry_steps(part);
+    const std::vector<TensorView> copies = copies_of(part, copy_);
     for (std::size_t i = 0; const TensorView& view : part.views) {
       const std::array<const std::byte*, 2> both{bytes_at(view), bytes_at(copies[i++])};
       reduce(place(), view.dtype, Op::mean, both, bytes_at(view), view.count(), pool_);
@@ -172,11 +175,32 @@ class Fragments final : public Replica {
     }
   }
 
-  std::vector<TensorView> copies_of(const Part& part) const {
+  static std::vector<TensorView> copies_of(const Part& part, const Buffer& memory) {
     std::vector<TensorView> copies = part.views;
-    std::byte* next = copy_.get();
+    std::byte* next = memory.get();
     for (TensorView& view : copies) view.data = std::exchange(next, next + room_for(view));
     return copies;
+  }
+
+  void copy_to(const Buffer& memory) {
+    const std::vector<TensorView> copies = copies_of(parts_[selected_], memory);
+    for (std::size_t i = 0; const TensorView& view : parts_[selected_].views)
+      copy_async(place(), bytes_at(copies[i++]), bytes_at(view), view.bytes());
+  }
+
+  // What topk did not send is in the feedback. A mean would leave half of it in the parameters too,
+  // to be counted again in every round. So only the steps since freeze() are added to the result.
+  void carry_steps(const Part& part) {
+    const std::vector<TensorView> before = copies_of(part, sent_);
+    const std::vector<TensorView> result = copies_of(part, copy_);
+    for (std::size_t i = 0; i < part.views.size(); ++i) {
+      const TensorView& view = part.views[i];
+      const Rows rows{view.dtype,
+                      view.count(),
+                      place(),
+                      {bytes_at(view), bytes_at(before[i]), bytes_at(result[i])}};
+      blend(rows, {.mix = {{1, -1, 1}}}, bytes_at(view), workspace_);
+    }
   }
 
   Replica& current() const { return *parts_[selected_].replica; }
@@ -187,7 +211,7 @@ class Fragments final : public Replica {
   // The selected fragment's, bound to what a round reads and writes.
   Replica& aimed() {
     if (!frozen_) return live(parts_[selected_]);
-    current().bind(copies_of(parts_[selected_]));
+    current().bind(copies_of(parts_[selected_], copy_));
     return current();
   }
 
@@ -213,7 +237,9 @@ class Fragments final : public Replica {
   Buffer result_;
   Buffer result_on_device_;
   Buffer copy_;
+  Buffer sent_;  // With topk, a second copy, which apply() leaves alone.
   Buffer stash_;
+  Workspace workspace_{pool_};
   std::vector<Part> parts_;
   std::size_t selected_ = 0;
   bool frozen_ = false;

@@ -81,7 +81,9 @@ class DiLoCo::Trainer final : public training::Sharer, public training::Stepper 
     Sharer::finish();
   }
 
+  // The work reads flight_, so that must not change until the work has ended.
   void abandon() override {
+    if (flight_) flight_->cancel();
     flight_.reset();
     Member::abandon();
     donor_.reset();

@@ -6,6 +6,8 @@ Flight::Flight(Session& session, std::function<void()> work, std::optional<net::
     : session_(session), work_(std::move(work)), patience_(patience) {
   job_->done = true;
   job_->work = [this] {
+    const std::unique_ptr<Session, void (*)(Session*)> over(
+        &session_, [](Session* one) { one->in_flight = false; });
     try {
       work_();
     } catch (const Grounded&) {
@@ -14,7 +16,9 @@ Flight::Flight(Session& session, std::function<void()> work, std::optional<net::
   };
 }
 
-Flight::~Flight() {
+Flight::~Flight() { cancel(); }
+
+void Flight::cancel() {
   if (is_over() || session_.options().forked()) return;
   session_.dispatcher().take(false);
   session_.dispatcher().give();
@@ -22,10 +26,12 @@ Flight::~Flight() {
 
 void Flight::start() {
   job_->done = false;
+  session_.in_flight = true;
   try {
     session_.dispatcher().submit(job_, false);
   } catch (...) {
     job_->done = true;
+    session_.in_flight = false;
     throw;
   }
 }

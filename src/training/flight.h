@@ -18,7 +18,6 @@ class Flight {
 
   /// `patience` is for attend(). Call start() next.
   Flight(Session& session, std::function<void()> work, std::optional<net::Duration> patience);
-  /// Cancels the work, and waits for that.
   ~Flight();
   Flight(const Flight&) = delete;
   Flight& operator=(const Flight&) = delete;
@@ -26,6 +25,8 @@ class Flight {
   // For the training thread.
 
   void start();
+  /// Cancels the work, and waits for that. So does the destructor.
+  void cancel();
   /// Runs what attend() waits for, if anything. With `wait`, it stays until there has been such a
   /// call, or the work is over.
   void oblige(bool wait);

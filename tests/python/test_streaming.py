@@ -99,6 +99,49 @@ def test_a_round_commits_while_the_loops_are_elsewhere_and_lands_on_its_step(ser
         assert one.result() == [None] * 6 + [(1, 4)] * 2
 
 
+def test_overlap_does_not_count_again_what_topk_has_left_in_the_feedback():
+    target = np.random.default_rng(9).standard_normal(8192, "f4")
+
+    def peer(group, overlap):
+        noise = np.random.default_rng(group.rank)
+        options = {"sync_every": 10, "overlap": overlap, "compression": "topk", "grace": None}
+        with atoll.DiLoCo(np.zeros_like(target), group=group, **options) as run:
+            for _ in run.steps(600):
+                gradient = run.params - target + noise.standard_normal(target.size, "f4")
+                run.step(run.params - np.float32(0.02) * gradient)
+        return np.square(run.params - target).mean()
+
+    plain, *overlapped = (atoll.spawn(lambda g, n=n: peer(g, n), 2)[0] for n in (0, 1, 10))
+    assert plain < 0.02
+    assert overlapped == pytest.approx([plain] * 2, rel=0.25)
+
+
+def test_a_message_may_follow_the_step_that_starts_a_round(peers):
+    entered, asked, received = Event(), Event(), Event()
+
+    def peer(group):
+        with atoll.DiLoCo(np.zeros(3), sync_every=1, overlap=1, grace=None) as run:
+            if group.slot == 0:
+                run.step(run.params + 1)
+                entered.set()
+                assert asked.wait(60)
+                time.sleep(0.2)
+                return group.send(7, 1)
+            if group.slot == 2:
+                assert received.wait(60)
+                return None
+            assert entered.wait(60)
+            time.sleep(0.2)  # For the coordinator's word that the sender is in the round.
+            run.step(run.params + 1)
+            asked.set()
+            try:
+                return group.recv(0)
+            finally:
+                received.set()
+
+    assert peers(3, peer) == [None, 7, None]
+
+
 def test_a_round_sends_one_fragment():
     def peer(group, fragments):
         with atoll.DiLoCo(np.zeros(1 << 20, "f4"), sync_every=8, fragments=fragments) as run:
