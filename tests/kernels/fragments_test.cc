@@ -71,6 +71,21 @@ TEST_P(Fragmented, AFrozenUpdateIsSentAndItsResultBlendsWithLaterSteps) {
   EXPECT_EQ(std::pair(peer.get(0), peer.get(1)), std::pair(all(1), all(127)));
 }
 
+TEST_P(Fragmented, WithTopkOnlyLaterStepsAreAddedToTheResult) {
+  for (const DType dtype : kFloatTypes) {
+    Peer peer({{dtype, std::vector<float>(4096, 0)}}, Compression::topk, GetParam(), pool,
+              {.freezes = true});
+    peer.set(std::vector<float>(4096, 8), 0);
+    peer->freeze();
+    peer.set(std::vector<float>(4096, 11), 0);
+    peer.round_alone(kPlain);
+    peer->land(Landing::blend);
+    const std::vector<float> landed = peer.get(0);
+    EXPECT_EQ(std::ranges::count(landed, 11), 128);
+    EXPECT_EQ(std::ranges::count(landed, 3), 4096 - 128);
+  }
+}
+
 ATOLL_ON_EVERY_BACKEND(Fragmented);
 
 }  // namespace
