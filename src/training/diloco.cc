@@ -77,7 +77,10 @@ class DiLoCo::Trainer final : public training::Sharer, public training::Stepper 
   }
 
   void finish() override {
-    if (flight_) touch_down();
+    if (flight_) {
+      flight_->oblige(false);
+      touch_down();
+    }
     Sharer::finish();
   }
 
@@ -93,6 +96,7 @@ class DiLoCo::Trainer final : public training::Sharer, public training::Stepper 
   void swap_shared(bool in) override {
     if (swapped_ == in)
       throw Error(in ? "shared() cannot be nested" : "the shared model is not swapped in");
+    if (flight_) flight_->oblige(false);
     const Session::Turn turn(session_);
     await_flight();
     // Once the peer has left in good order, its tensors are the shared model.

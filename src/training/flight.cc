@@ -36,7 +36,10 @@ void Flight::start() {
   }
 }
 
-void Flight::oblige(bool wait) { session_.dispatcher().oblige(wait ? job_.get() : nullptr); }
+void Flight::oblige(bool wait) {
+  trainer_ = std::this_thread::get_id();
+  session_.dispatcher().oblige(wait ? job_.get() : nullptr);
+}
 
 void Flight::complete() {
   aloft_ = false;
@@ -46,9 +49,14 @@ void Flight::complete() {
 
 void Flight::attend(const std::function<void()>& use) {
   if (!aloft_) return use();
-  if (session_.dispatcher().borrow(trainer_, use, patience_)) return;
-  away_ = true;
-  throw Away{};
+  // It asks again and again, since the loop may take its next step on another thread.
+  const net::Duration start = session_.env().now();
+  while (!session_.dispatcher().borrow(trainer_, use, Session::kInterruptPeriod)) {
+    const bool is_late = patience_ && session_.env().now() - start > *patience_;
+    if (!is_late && !job_->cancelled && !session_.closed()) continue;
+    away_ = true;
+    throw Away{};
+  }
 }
 
 }  // namespace libatoll::training

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <functional>
 #include <thread>
 
@@ -28,7 +29,7 @@ class Flight {
   /// Cancels the work, and waits for that. So does the destructor.
   void cancel();
   /// Runs what attend() waits for, if anything. With `wait`, it stays until there has been such a
-  /// call, or the work is over.
+  /// call, or the work is over. The caller is the training thread from now on.
   void oblige(bool wait);
   bool is_over() const { return job_->done; }
   /// Once it is over: whether complete() will throw, or has work left to do.
@@ -48,7 +49,7 @@ class Flight {
   std::function<void()> work_;
   std::optional<net::Duration> patience_;
   std::shared_ptr<Job> job_ = std::make_shared<Job>();
-  std::thread::id trainer_ = std::this_thread::get_id();
+  std::atomic<std::thread::id> trainer_ = std::this_thread::get_id();
   bool aloft_ = true;
   bool away_ = false;
   bool grounded_ = false;

@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import numpy as np
@@ -295,6 +296,32 @@ def test_a_donor_that_is_stuck_with_a_round_in_flight_holds_nobody_up(serve):
     results = [one.result() for one in started]
     assert all_equal([model for model, _ in results])
     assert "peer-0" in results[1][1]
+
+
+def test_a_donor_may_take_each_step_on_another_thread(serve):
+    coordinator = serve("--peers", 1)
+    begun = Event()
+
+    def on_round(run):
+        begun.set()
+        if len(run.last_round.contributors) == 2:
+            run.stop()
+
+    def peer(group):
+        model = normed_model(group.slot)
+        optimizer = torch.optim.SGD(model.parameters(), 0.001)
+        threads = [ThreadPoolExecutor(1) for _ in range(2)]
+        options = {"sync_every": 2, "overlap": 1, "grace": None, "on_round": on_round}
+        with atoll.torch.DiLoCo(model, optimizer, **options) as run:
+            for step in run.steps(10**9):
+                if step % 2 == 0:
+                    time.sleep(0.01)
+                threads[step % 2].submit(take_step, model, optimizer, 0, step).result()
+        return bits(model)
+
+    donor = coordinator.start(peer)
+    assert begun.wait(60)
+    assert coordinator.start(peer).result() == donor.result()
 
 
 def test_nan_in_flight_is_left_out_and_repaired_in_every_fragment(peers):
