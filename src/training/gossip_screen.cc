@@ -32,7 +32,7 @@ double distance(Mixer& mixer, const Rumor& own, const Rumor& theirs,
 std::optional<Screen> Screen::of(const GossipOptions& options) {
   const DefenseOptions& defense = options.defense;
   if (!Defense::of(defense, 1, 1)) return std::nullopt;
-  const Screen screen(defense);
+  Screen screen(defense);
   const robust::Rule::Step& rule = screen.rule();
   const bool clips = rule.kind == RuleKind::centered_clip && rule.iterations == 1;
   if (defense.rule->steps().size() > 1 || (!clips && rule.kind != RuleKind::zeno)) {
