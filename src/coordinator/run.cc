@@ -158,15 +158,16 @@ bool Run::advance(const std::vector<PeerId>& entrants, bool may_begin) {
   return true;
 }
 
-// Peers that gossip meet when one of them is gone, when one calls for it, and for a newcomer.
+// Peers that gossip meet when one of them is gone, when one calls for it, and for a newcomer. In
+// data parallel they must stop waiting for the buckets of one that has dropped out of the run.
 void Run::summon(const std::vector<PeerId>& entrants) {
   const std::vector<PeerId>& trainers = progress_.last.lineup.trainers;
-  if (progress_.lockstep || trainers.empty()) return;
+  if (trainers.empty()) return;
   const auto is_member = [this](PeerId id) { return has_member(id); };
   const bool at_once =
       !std::ranges::all_of(trainers, is_member) ||
       std::ranges::any_of(entrants, [this](PeerId id) { return report(id).pace.summons; });
-  if (!at_once && std::ranges::all_of(entrants, is_member)) return;
+  if (!at_once && (progress_.lockstep || std::ranges::all_of(entrants, is_member))) return;
   std::vector<PeerId> ids;
   for (const PeerId id : progress_.members) {
     const auto [told, first] = summoned_.try_emplace(id, at_once);

@@ -249,6 +249,10 @@ class DataParallel::Stepper final : public training::Member {
   void run_ahead(std::function<std::exception_ptr(Wire&)> exchange, bool at_once = true) {
     const auto job = std::make_shared<Job>();
     job->work = [this, exchange = std::move(exchange)] {
+      const std::function<void()> check = [this] {
+        if (session_.called_in()) throw Error("the line-up has changed");
+      };
+      const ScopedValue bounded(session_.bounds.check, &check);
       collectives::run(session_, *team_, [&](Wire& wire) {
         if (wire.size() != lineup_.trainers.size()) throw Error("the line-up has changed");
         const std::exception_ptr error = exchange(wire);

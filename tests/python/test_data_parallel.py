@@ -711,3 +711,31 @@ def test_metrics_in_atomic_outlive_a_peer_that_dies_between_steps(peers):
         return counts
 
     assert peers(3, peer) == [KILLED, [3, 2, 2, 2], [3, 2, 2, 2]]
+
+
+@pytest.mark.parametrize("after_backward", [False, True])
+def test_a_peer_that_catches_its_error_and_stays_connected_holds_nobody_up(peers, after_backward):
+    done = [Event(), Event()]
+
+    def peer(group):
+        model = network()
+        optimizer = torch.optim.SGD(model.parameters(), 0.05, 0.9)
+        with contextlib.suppress(KeyError), DataParallel(model, optimizer) as run:
+            for step in run.steps(6):
+                if (group.slot, step, after_backward) == (2, 3, False):
+                    raise KeyError
+                loss_of(model, batch(step, group.slot)).backward()
+                if (group.slot, step) == (2, 3):
+                    raise KeyError
+                optimizer.step()
+                optimizer.zero_grad()
+        if group.slot == 2:
+            return all(one.wait(PATIENCE / 2) for one in done)
+        done[group.slot].set()
+        return flat(model)
+
+    *survivors, went_on = peers(3, peer)
+    assert went_on
+    expected = alone([(0, 1, 2)] * (3 + after_backward) + [(0, 1)] * (3 - after_backward))
+    for values in survivors:
+        np.testing.assert_allclose(values, expected, atol=1e-5)
