@@ -4,6 +4,7 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
 find_package(nanobind CONFIG REQUIRED)
 
 set(sources bindings/array.cc bindings/group.cc bindings/island.cc bindings/module.cc
+            bindings/recycling.cc
             bindings/robust.cc bindings/runs.cc bindings/topology.cc bindings/window.cc)
 nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
 target_link_libraries(_core PRIVATE atoll)

@@ -12,9 +12,11 @@ from typing import Any, NamedTuple, Protocol, TypeVar, cast
 import numpy as np
 
 from atoll._bfloat16 import export_bfloat16, is_bfloat16, numpy_dtype
+from atoll._core import recycled
 
 T = TypeVar("T")
 
+RECYCLED_FROM = 512 << 10
 DTYPES = "float16, bfloat16, float32, float64, int8, uint8, int16, int32, int64 and bool"
 _ALIGNMENT = 64
 
@@ -61,6 +63,16 @@ class Framework(Protocol):
 
     def touch(self, out: Any) -> None:
         """Notes that the core has written to it."""
+
+
+def aligned(shape: Sequence[int], dtype: np.dtype[Any]) -> Any:
+    """A new array on a cache line. A large one takes the memory of one that was freed."""
+    size = math.prod(shape) * dtype.itemsize
+    if size >= RECYCLED_FROM:
+        return np.ndarray(shape, dtype, recycled(size))
+    raw = np.empty(size + _ALIGNMENT, np.uint8)
+    offset = -ctypes.addressof(ctypes.c_char.from_buffer(raw.data)) % _ALIGNMENT
+    return np.ndarray(shape, dtype, raw, offset)
 
 
 def check_like(out: Any, x: Any, strides: Sequence[int]) -> None:
@@ -111,7 +123,9 @@ class NumPy:
         return "scalar" if isinstance(x, np.generic) else "number"
 
     def empty(self, dense: Any, shape: Sequence[int] | None = None) -> Any:
-        return np.empty(dense.shape if shape is None else shape, dense.dtype)
+        if dense.nbytes < RECYCLED_FROM:
+            return np.empty(dense.shape if shape is None else shape, dense.dtype)
+        return aligned(dense.shape if shape is None else shape, dense.dtype)
 
     def present(self, result: Any, x: Any) -> Any:
         if result.ndim > 0 or isinstance(x, np.ndarray):
@@ -154,9 +168,7 @@ class Hosted(NumPy):
 
     def make(self, shape: Sequence[int], dtype: np.dtype[Any]) -> Any:
         """Frameworks adopt memory without a copy only if it is aligned."""
-        raw = np.empty(math.prod(shape) * dtype.itemsize + _ALIGNMENT, np.uint8)
-        offset = -ctypes.addressof(ctypes.c_char.from_buffer(raw.data)) % _ALIGNMENT
-        return np.ndarray(shape, dtype, raw, offset)
+        return aligned(shape, dtype)
 
     def dtype(self, name: str) -> np.dtype[Any]:
         """From the core's name for it."""

@@ -2,6 +2,7 @@ from collections.abc import Callable, Mapping, Sequence
 import enum
 from typing import Annotated
 
+import numpy
 from numpy.typing import NDArray
 
 
@@ -382,6 +383,8 @@ class DataParallel(Run):
     def step(self) -> None: ...
 
     def fingerprint(self) -> int: ...
+
+def recycled(bytes: int) -> NDArray[numpy.uint8]: ...
 
 class Window:
     @staticmethod

@@ -62,6 +62,7 @@ void check_signals();
 void bind_group(nb::module_& module);
 void bind_island(nb::module_& module);
 void bind_robust(nb::module_& module);
+void bind_recycling(nb::module_& module);
 void bind_runs(nb::module_& module);
 void bind_window(nb::module_& module);
 void bind_topology(nb::module_& module);

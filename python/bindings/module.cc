@@ -43,5 +43,6 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   libatoll::python::bind_island(module);
   libatoll::python::bind_robust(module);
   libatoll::python::bind_runs(module);
+  libatoll::python::bind_recycling(module);
   libatoll::python::bind_window(module);
 }

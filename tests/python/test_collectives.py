@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 
+import atoll
 from oracle import NUMPY_DTYPES
 
 
@@ -130,3 +131,22 @@ def test_wrong_calls_say_what_is_wrong_and_leave_the_group_usable(peers):
         return group.allreduce(1)
 
     assert peers(2, peer) == [2, 2]
+
+
+@pytest.mark.parametrize("make", [np.full, lambda size, value: torch.full((size,), value)])
+def test_a_large_result_is_recycled_only_once_nothing_sees_it(make):
+    def address(x):
+        return np.asarray(x).ctypes.data
+
+    def peer(group):
+        size = 300_007
+        first = group.allreduce(make(size, 1.0))
+        where, view = address(first), first[5:]
+        del first
+        others = [group.allreduce(make(size, 2.0)) for _ in range(3)]
+        assert (view == 1).all() and where not in map(address, others)
+        del view
+        again = group.allreduce(make(size, 3.0))
+        assert address(again) == where and (again == 3).all()
+
+    atoll.spawn(peer, 1)

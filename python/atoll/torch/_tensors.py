@@ -2,12 +2,14 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
-from atoll._arrays import DTYPES, check_like
+from atoll._arrays import DTYPES, RECYCLED_FROM, check_like
+from atoll._core import recycled
 
 SUPPORTED = frozenset(
     getattr(torch, name) for name in DTYPES.replace(",", "").split() if name != "and"
@@ -71,6 +73,10 @@ class Torch:
         return "cuda" if x.is_cuda else "tensor"
 
     def empty(self, dense: torch.Tensor, shape: Sequence[int] | None = None) -> torch.Tensor:
+        if dense.nbytes >= RECYCLED_FROM and dense.is_cpu:
+            wanted = dense.shape if shape is None else shape
+            if (size := math.prod(wanted) * dense.itemsize) >= RECYCLED_FROM:
+                return torch.frombuffer(recycled(size), dtype=dense.dtype).resize_(wanted)
         return torch.empty_like(dense) if shape is None else dense.new_empty(shape)
 
     def present(self, result: Any, x: Any) -> Any:
