@@ -42,9 +42,12 @@ def compare(group: atoll.Group, make: Any, size: int, in_place: bool) -> results
     calls = max(1, (32 << 20) // size)
     values = np.arange(size // 4, dtype=np.float32) % 251 * np.float32(2.0**-40)
     times: list[list[float]] = [[], []]
+    # JAX frees an input late, and so would do it within the next turn's call.
+    kept = [make(values), np.array(values)]
     for _ in range(WARM_UP + TURNS):
-        for own, maker in zip(times, (make, np.array), strict=True):
-            own.append(turn(group, maker(values), in_place, calls))
+        inputs = [make(values), np.array(values)] if in_place else kept
+        for own, x in zip(times, inputs, strict=True):
+            own.append(turn(group, x, in_place, calls))
     figures = (results.Figure(statistics.median(own[WARM_UP:])) for own in times)
     return results.Row("in place" if in_place else "new", size, *figures)
 

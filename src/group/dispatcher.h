@@ -35,6 +35,8 @@ class Dispatcher {
   void finish(Job& job, std::exception_ptr error);
   /// Whether a collective is queued or running.
   bool busy() const { return unfinished_ > 0; }
+  /// Whether anything waits for the one that is running.
+  bool is_in_demand() const { return unfinished_ > 1 || takers_ > 0; }
 
   /// For a running job: has that thread run `work` as the driver, when it next waits here or calls
   /// oblige(). Throws what that throws. Gives false if it has not come within `patience`.

@@ -209,9 +209,7 @@ class DiLoCo::Trainer final : public training::Sharer, public training::Stepper 
           advance(outcome_.commit);
         };
         const double patience = std::max(session_.self().silence, kStepsToAttend * step_seconds_);
-        flight_.emplace(
-            session_, work,
-            options_.grace.limited() ? std::optional(net::from_seconds(patience)) : std::nullopt);
+        flight_.emplace(session_, work, net::from_seconds(patience), options_.grace.limited());
         model_->freeze(next_round(), [this](const std::function<void()>& use) {
           flight_->attend([&] {
             const ScopedValue calling(in_callback_, true);

@@ -2,8 +2,8 @@
 
 namespace libatoll::training {
 
-Flight::Flight(Session& session, std::function<void()> work, std::optional<net::Duration> patience)
-    : session_(session), work_(std::move(work)), patience_(patience) {
+Flight::Flight(Session& session, std::function<void()> work, net::Duration patience, bool limited)
+    : session_(session), work_(std::move(work)), patience_(patience), limited_(limited) {
   job_->done = true;
   job_->work = [this] {
     const std::unique_ptr<Session, void (*)(Session*)> over(
@@ -52,7 +52,8 @@ void Flight::attend(const std::function<void()>& use) {
   // It asks again and again, since the loop may take its next step on another thread.
   const net::Duration start = session_.env().now();
   while (!session_.dispatcher().borrow(trainer_, use, Session::kInterruptPeriod)) {
-    const bool is_late = patience_ && session_.env().now() - start > *patience_;
+    const bool is_late = session_.env().now() - start > patience_ &&
+                         (limited_ || session_.dispatcher().is_in_demand());
     if (!is_late && !job_->cancelled && !session_.closed()) continue;
     away_ = true;
     throw Away{};

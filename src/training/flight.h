@@ -17,8 +17,9 @@ class Flight {
   /// The training thread did not come in time.
   struct Away {};
 
-  /// `patience` is for attend(). Call start() next.
-  Flight(Session& session, std::function<void()> work, std::optional<net::Duration> patience);
+  /// `patience` is for attend(). Unless that is `limited`, it ends only a wait that holds up a
+  /// call, since the loop may be waiting for that. Call start() next.
+  Flight(Session& session, std::function<void()> work, net::Duration patience, bool limited);
   ~Flight();
   Flight(const Flight&) = delete;
   Flight& operator=(const Flight&) = delete;
@@ -47,7 +48,8 @@ class Flight {
  private:
   Session& session_;
   std::function<void()> work_;
-  std::optional<net::Duration> patience_;
+  net::Duration patience_;
+  bool limited_;
   std::shared_ptr<Job> job_ = std::make_shared<Job>();
   std::atomic<std::thread::id> trainer_ = std::this_thread::get_id();
   bool aloft_ = true;

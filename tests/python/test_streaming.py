@@ -324,6 +324,33 @@ def test_a_donor_may_take_each_step_on_another_thread(serve):
     assert coordinator.start(peer).result() == donor.result()
 
 
+def test_a_call_from_another_thread_does_not_hang_a_round_that_needs_the_loop(serve):
+    coordinator = serve("--peers", 1, "--silence", 1)
+    begun = Event()
+
+    def on_round(run):
+        begun.set()
+        if len(run.last_round.contributors) == 2:
+            run.stop()
+
+    def peer(group):
+        own = group.split(0) if group.slot == 0 else None
+        model = normed_model(group.slot)
+        optimizer = torch.optim.SGD(model.parameters(), 0.001)
+        options = {"sync_every": 2, "overlap": 1, "grace": None, "on_round": on_round}
+        with atoll.torch.DiLoCo(model, optimizer, **options) as run, ThreadPoolExecutor(1) as other:
+            for step in run.steps(10**9):
+                take_step(model, optimizer, 0, step)
+                if own:
+                    other.submit(own.barrier).result()
+                time.sleep(0.01)
+        return bits(model)
+
+    donor = coordinator.start(peer)
+    assert begun.wait(60)
+    assert coordinator.start(peer).result() == donor.result()
+
+
 def test_nan_in_flight_is_left_out_and_repaired_in_every_fragment(peers):
     def peer(group):
         rejected = []
