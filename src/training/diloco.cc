@@ -319,6 +319,9 @@ class DiLoCo::Trainer final : public training::Sharer, public training::Stepper 
     report.ripe = full_rounds_ + 1 >= options_.fragments;
     if (steps_ > 0 || owed_ == 0) owed_ = report.has_work ? options_.fragments : 0;
     report.draining = leaving && report.has_work && owed_ > 1;
+    // The rounds that hand in the last fragments have no steps, and so no metrics, of their own.
+    if (options_.fragments > 1 && leaving && report.metrics.empty()) report.metrics = last_metrics_;
+    last_metrics_ = report.metrics;
     const bool first_try = leaving && !report.draining && !std::exchange(left_once_, true);
     report.unsure = first_try && !has_loop_;
     report.patient = first_try || finished_;
@@ -430,6 +433,7 @@ class DiLoCo::Trainer final : public training::Sharer, public training::Stepper 
   std::optional<training::Visit> visit_;        // A guest's.
   std::optional<training::Donor> donor_;        // While it is a member.
   std::optional<training::Follower> follower_;  // While it catches up.
+  std::map<std::string, double> last_metrics_;
   bool left_once_ = false;
   bool swapped_ = false;
 

@@ -143,6 +143,19 @@ def test_a_message_may_follow_the_step_that_starts_a_round(peers):
     assert peers(3, peer) == [None, 7, None]
 
 
+def test_the_rounds_of_leaving_keep_the_last_metrics():
+    def peer(group):
+        losses = []
+        note = {"on_round": lambda run: losses.append(run.last_round.metrics["loss"])}
+        with atoll.DiLoCo(np.zeros(600, "f4"), sync_every=3, fragments=3, **note) as run:
+            for step in run.steps(3):
+                run.log(loss=step + group.rank)
+                run.step(run.params + 1)
+        return losses
+
+    assert atoll.spawn(peer, 2) == [[0.5, 1.5, 2.5, 2.5, 2.5]] * 2
+
+
 def test_a_round_sends_one_fragment():
     def peer(group, fragments):
         with atoll.DiLoCo(np.zeros(1 << 20, "f4"), sync_every=8, fragments=fragments) as run:
