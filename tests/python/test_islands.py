@@ -368,10 +368,11 @@ def test_rounds_go_through_the_first_ranks_once_a_firewall_parts_the_others(
             host.run("nft", "-f", "-", stdin=ONLY_NAMED_PORTS)
         await_log("cannot all reach each other")
         train.await_round_of("ab")
+        rounds = train.rounds()
         train.end.set()
         assert all(map(all_equal, map(results, ranks)))
     assert "a link between two islands' ranks broke" in "".join(logged)
-    assert set(train.rounds()[:-3]) == {"ab"}
+    assert set(rounds) == {"ab"}
 
 
 def test_an_islands_ranks_may_be_on_several_hosts(job):
